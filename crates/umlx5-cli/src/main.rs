@@ -1,0 +1,44 @@
+//! The `umlx5` command.
+//!
+//! Each subcommand has a module of its own. Whatever goes wrong, the user gets one line that starts
+//! with `umlx5:` and names the cause.
+
+// The entry point is `os::main`.
+#![cfg_attr(not(test), no_main)]
+
+mod device_options;
+mod environment;
+mod failure;
+mod library;
+mod os;
+mod run;
+
+use clap::error::ErrorKind;
+use clap::{Parser, Subcommand};
+
+use crate::failure::Failure;
+
+/// The mlx5 RDMA driver in user space, with a software ConnectX to run it on
+#[derive(Parser)]
+#[command(name = "umlx5", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Run(run::Run),
+}
+
+fn dispatch() -> Result<(), Failure> {
+    let cli = Cli::try_parse().map_err(|error| match error.kind() {
+        ErrorKind::DisplayHelp
+        | ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
+        | ErrorKind::DisplayVersion => error.exit(),
+        _ => Failure::usage(&error),
+    })?;
+    match cli.command {
+        Command::Run(run) => match run.execute()? {},
+    }
+}
