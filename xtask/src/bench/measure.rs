@@ -1,0 +1,198 @@
+//! Takes one figure from one contender. Every speed comes back as seconds for one operation.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fmt, fs};
+
+use anyhow::{Context, Result};
+use xtask::{cc, confine, job};
+
+use crate::umlx5::Umlx5;
+use crate::{perftest, setup};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum ProcessVm {
+    Allowed,
+    Denied,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum UcxSetup {
+    SharedMemory,
+    TwoCopy,
+    /// Buffers that UCX allocates and maps into both processes, where a put is a `memcpy`.
+    OwnBuffers,
+}
+
+pub(super) enum Measure {
+    Perftest {
+        program: &'static str,
+        length: u32,
+        iterations: u32,
+        process_vm: ProcessVm,
+    },
+    Ucx {
+        test: &'static str,
+        length: u32,
+        iterations: u32,
+        setup: UcxSetup,
+    },
+    /// A probe in `probes/host.c`.
+    HostProbe {
+        name: &'static str,
+        length: Option<u32>,
+        under_umlx5: bool,
+    },
+    /// A case in `probes/device.c`.
+    DeviceProbe {
+        name: &'static str,
+        length: Option<u32>,
+    },
+}
+
+impl fmt::Display for Measure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (name, length, remark) = match *self {
+            Self::Perftest { program, length, process_vm, .. } => (
+                program,
+                Some(length),
+                if process_vm == ProcessVm::Denied { ", denied" } else { "" },
+            ),
+            Self::Ucx { test, setup: UcxSetup::SharedMemory, .. } => (test, None, ", UCX sm"),
+            Self::Ucx { test, setup: UcxSetup::TwoCopy, .. } => (test, None, ", UCX posix"),
+            Self::Ucx { test, setup: UcxSetup::OwnBuffers, .. } => (test, None, ", UCX own"),
+            Self::HostProbe { name, under_umlx5: false, .. } => (name, None, ", bare"),
+            Self::HostProbe { name, length, .. } | Self::DeviceProbe { name, length } => {
+                (name, length, "")
+            }
+        };
+        f.write_str(name)?;
+        if let Some(length) = length {
+            let scale = length.ilog2() / 10;
+            write!(
+                f,
+                " {} {}",
+                length >> (10 * scale),
+                ["B", "KiB", "MiB", "GiB"][scale as usize]
+            )?;
+        }
+        f.write_str(remark)
+    }
+}
+
+/// The programs that measures run.
+pub(super) struct Contenders {
+    umlx5: Umlx5,
+    /// Where UCX's programs are; empty to find them on the path.
+    ucx: PathBuf,
+    host_probes: PathBuf,
+    device_probes: PathBuf,
+}
+
+impl Contenders {
+    pub(super) fn prepare() -> Result<Self> {
+        let conda_ucx = setup::conda_package("ucx", "1.22")?;
+        let debian_ucx = conda_ucx.is_none().then_some("ucx-utils");
+        setup::install_packages(
+            &[setup::TO_RUN, setup::TO_COMPILE, debian_ucx.as_slice()].concat(),
+        )?;
+
+        let sources = xtask::workspace().join("xtask/probes");
+        let built = setup::target_folder().join("probes");
+        fs::create_dir_all(&built)?;
+        let (host_probes, device_probes) = (built.join("host"), built.join("device"));
+        cc::compile(&[sources.join("host.c")], &host_probes)?;
+        cc::compile_cases(&[sources.join("device.c")], &device_probes)?;
+        let ucx = conda_ucx.map(|prefix| prefix.join("bin")).unwrap_or_default();
+        Ok(Self { umlx5: Umlx5::build()?, ucx, host_probes, device_probes })
+    }
+
+    pub(super) fn ucx_version(&self) -> Result<String> {
+        let report = job::run(Command::new(self.ucx.join("ucx_info")).arg("-v"))?.stdout;
+        let version = report.lines().next().and_then(|line| line.split_whitespace().last());
+        version.map(String::from).context("ucx_info printed no version")
+    }
+
+    /// The seconds that a cache line takes to pass from one core to another, just now.
+    pub(super) fn crossing_time(&self) -> Result<f64> {
+        probe(Command::new(&self.host_probes), "crossing", None)
+    }
+
+    pub(super) fn take(&self, measure: &Measure) -> Result<f64> {
+        match *measure {
+            Measure::Perftest { program, length, iterations, process_vm } => {
+                let side = || {
+                    let mut command = self.confined(program.as_ref(), process_vm);
+                    command.args(perftest::arguments(program, length, iterations));
+                    command
+                };
+                let [_, client] = job::run_pair(side(), side())?;
+                perftest::seconds_each(program, &client.stdout)
+            }
+            Measure::Ucx { test, length, iterations, setup } => {
+                let warm_up = iterations / 10;
+                let arguments = format!("-t {test} -s {length} -n {iterations} -w {warm_up} -f -v");
+                let mut client = self.ucx_perftest(setup);
+                client.args(arguments.split(' '));
+                let [_, client] = job::run_pair(self.ucx_perftest(setup), client)?;
+                ucx_seconds_each(&client.stdout).with_context(|| format!("no result in {client}"))
+            }
+            Measure::HostProbe { name, length, under_umlx5: false } => {
+                probe(Command::new(&self.host_probes), name, length)
+            }
+            Measure::HostProbe { name, length, under_umlx5: true } => {
+                probe(self.umlx5.command(&self.host_probes), name, length)
+            }
+            Measure::DeviceProbe { name, length } => {
+                probe(self.umlx5.command(&self.device_probes), name, length)
+            }
+        }
+    }
+
+    /// perftest never looks at what it moved, so this makes a transfer of the same shape that does.
+    pub(super) fn verify(&self, measure: &Measure) -> Result<()> {
+        if let Measure::Perftest { program, length, process_vm, .. } = *measure {
+            let mut command = self.confined(&self.device_probes, process_vm);
+            job::run(command.arg(format!("like_{program}")).env("LENGTH", length.to_string()))?;
+        }
+        Ok(())
+    }
+
+    fn confined(&self, program: &Path, process_vm: ProcessVm) -> Command {
+        let mut command = self.umlx5.command(program);
+        if process_vm == ProcessVm::Denied {
+            confine::deny_process_vm(&mut command);
+        }
+        command
+    }
+
+    fn ucx_perftest(&self, setup: UcxSetup) -> Command {
+        let mut command = Command::new(self.ucx.join("ucx_perftest"));
+        for (name, _) in env::vars_os() {
+            if name.as_encoded_bytes().starts_with(b"UCX_") {
+                command.env_remove(name);
+            }
+        }
+        // Given all of `sm`, UCX 1.22 copies by system call even between its own buffers.
+        let transports = if setup == UcxSetup::SharedMemory { "sm,self" } else { "posix,self" };
+        command.env("UCX_TLS", transports);
+        if setup != UcxSetup::OwnBuffers {
+            command.env("UCX_ALLOC_PRIO", "heap");
+        }
+        command
+    }
+}
+
+/// A probe's figure is the first line that it prints.
+fn probe(mut command: Command, name: &str, length: Option<u32>) -> Result<f64> {
+    command.arg(name).envs(length.map(|length| ("LENGTH", length.to_string())));
+    let outcome = job::run(&mut command)?;
+    let figure = outcome.stdout.lines().next().and_then(|line| line.parse().ok());
+    figure.with_context(|| format!("no result in {outcome}"))
+}
+
+/// From the overall message rate, which ends each line. A latency test counts one way as a message.
+fn ucx_seconds_each(report: &str) -> Option<f64> {
+    let rate: f64 = report.lines().rev().find_map(|line| line.rsplit(',').next()?.parse().ok())?;
+    Some(rate.recip()).filter(|seconds| seconds.is_normal())
+}

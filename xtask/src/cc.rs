@@ -1,0 +1,43 @@
+//! Compiles the C programs that drive the stock libibverbs and libmlx5.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::job;
+
+/// Builds `sources` into the program `output`.
+pub fn compile(sources: &[PathBuf], output: &Path) -> Result<()> {
+    job::run(
+        Command::new("cc")
+            .args(["-std=gnu11", "-D_GNU_SOURCE", "-O2", "-g", "-Wall", "-Wextra", "-Werror", "-I"])
+            .arg(harness())
+            .args(sources)
+            .args(["-pthread", "-libverbs", "-lmlx5", "-o"])
+            .arg(output),
+    )
+    .context("cannot compile against libibverbs; `cargo xtask test` installs what that takes")?;
+    Ok(())
+}
+
+/// Builds the cases in `sources` into one program, around the two-process harness.
+pub fn compile_cases(sources: &[PathBuf], output: &Path) -> Result<()> {
+    compile(&[sources, &sources_in(&harness())?].concat(), output)
+}
+
+/// The C files in `folder`.
+pub fn sources_in(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut sources = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        sources.push(entry?.path());
+    }
+    sources.retain(|path| path.extension().is_some_and(|extension| extension == "c"));
+    sources.sort();
+    Ok(sources)
+}
+
+fn harness() -> PathBuf {
+    crate::workspace().join("crates/umlx5-cli/tests/stock/harness")
+}

@@ -1,0 +1,15 @@
+//! What the tasks and the integration tests share: building, confining and running programs.
+
+pub mod cc;
+pub mod confine;
+pub mod job;
+
+use std::path::Path;
+
+/// The variable that gives the tests the prefix of a second rdma-core.
+pub const RDMA_CORE_VAR: &str = "UMLX5_TEST_RDMA_CORE";
+
+/// The root of the checkout.
+pub fn workspace() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
+}

@@ -1,0 +1,33 @@
+//! A release build of `umlx5`, and a fabric of its own to run programs on.
+
+use std::ffi::OsStr;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::Result;
+use tempfile::TempDir;
+
+use crate::setup;
+
+pub(crate) struct Umlx5 {
+    executable: PathBuf,
+    scratch: TempDir,
+}
+
+impl Umlx5 {
+    pub(crate) fn build() -> Result<Self> {
+        setup::run_visibly(setup::cargo().args(["build", "--release", "--package", "umlx5-cli"]))?;
+        // In memory where possible, as the default fabric is.
+        let scratch = TempDir::with_prefix_in("umlx5-xtask-", "/dev/shm")
+            .or_else(|_| TempDir::with_prefix("umlx5-xtask-"))?;
+        Ok(Self { executable: setup::target_folder().join("release/umlx5"), scratch })
+    }
+
+    /// `umlx5 run -- program`.
+    pub(crate) fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(&self.executable);
+        command.args(["run", "--fabric"]).arg(self.scratch.path().join("fabric"));
+        command.arg("--").arg(program);
+        command
+    }
+}
