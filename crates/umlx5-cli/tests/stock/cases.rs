@@ -1,0 +1,192 @@
+//! One test for each C case in each setting. The groups are the files in `cases/`.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use anyhow::{Result, ensure};
+use xtask::{cc, job};
+
+use crate::sandbox::Sandbox;
+
+static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
+    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join("cases");
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stock/cases");
+    cc::sources_in(&folder).and_then(|sources| cc::compile_cases(&sources, &program)).unwrap();
+    program
+});
+
+fn run_case(sandbox: &Sandbox, name: &str) -> Result<()> {
+    let outcome = job::run(sandbox.command(sandbox.import(&PROGRAM)?).arg(name))?;
+    ensure!(outcome.stdout == format!("{name} passed\n"), "unexpected output from {outcome}");
+    Ok(())
+}
+
+macro_rules! cases {
+    ($($group:ident in $settings:tt { $($case:ident)+ })+) => {
+        $(mod $group {
+            use super::*;
+            $(in_settings!($case, $settings, |sandbox| run_case(sandbox, stringify!($case)));)+
+        })+
+        const NAMES: &[&str] = &[$($(stringify!($case)),+),+];
+    };
+}
+
+cases! {
+    setting in [no_process_vm] {
+        process_vm_is_denied
+    }
+    transfer in all {
+        sends_of_every_size
+        writes_of_every_size
+        reads_of_every_size
+        huge_messages
+        zero_length_requests
+        immediate_data
+        inline_data
+        gather_and_scatter_lists
+        extended_calls
+        fence_waits_for_reads
+        unsignalled_requests
+        queue_that_signals_all
+        region_with_its_own_io_address
+    }
+    queues in all {
+        counters_wrap
+        many_queue_pairs
+        threads_with_a_queue_pair_each
+        threads_sharing_a_queue_pair
+        loopback_to_the_same_queue_pair
+        loopback_in_one_context
+        loopback_between_contexts
+        program_rings_its_own_doorbell
+    }
+    events in all {
+        armed_queue_wakes_a_sleeper
+        one_event_for_each_arming
+        solicited_events
+        errors_count_as_solicited
+        destroying_a_queue_discards_unread_events
+        responder_hears_of_an_access_error
+        destroying_a_queue_pair_discards_unread_events
+        completion_queue_overrun
+    }
+    retry in all {
+        send_waits_for_a_receive
+        write_with_immediate_waits_for_a_receive
+        receiver_never_ready
+        peer_becomes_ready_late
+        wrong_queue_pair_number
+        wrong_lid
+        wrong_sequence_number
+        peer_never_ready
+        peer_in_error
+        peer_destroyed
+        error_flushes_what_follows
+        error_flushes_extended_calls
+        error_state_flushes_sends
+        error_state_flushes_receives
+        reset_and_reuse_after_an_error
+        reset_forgets_queued_requests
+    }
+    states in all {
+        every_state_change
+        missing_and_surplus_attributes
+        attributes_out_of_range
+        query_returns_what_was_set
+        rights_change_on_a_live_queue_pair
+    }
+    keys in all {
+        wrong_tag
+        unknown_key
+        wrong_domain
+        before_the_start
+        past_the_end
+        address_that_wraps
+        missing_right
+        deregistered
+        long_write_past_the_end
+        old_key_after_registering_again
+        key_of_another_process
+        queue_pair_without_the_right
+        receive_buffer_too_short
+    }
+    objects in all {
+        registering_unmapped_memory
+        registering_past_the_end_of_a_file
+        registering_read_only_memory
+        registering_an_impossible_range
+        registering_with_bad_flags
+        regions_of_every_size
+        many_regions
+        completion_queue_limits
+        queue_pair_limits
+        port_limits
+        message_longer_than_the_port_allows
+        domain_in_use
+        completion_queue_in_use
+        closing_with_live_objects
+    }
+    ordering in all {
+        completed_write_is_in_memory
+        send_arrives_after_earlier_writes
+        flag_lands_after_earlier_writes
+        read_sees_earlier_writes
+        target_makes_no_call
+        private_memory_stays_private_across_fork
+        connection_outlives_a_spawned_program
+    }
+    // Only `process_vm_writev` and its twin can reach a stopped process.
+    stopped in [normal, one_core, second_rdma_core] {
+        target_stopped_before_any_request
+        sleeping_target_stopped_in_mid_stream
+        polling_target_stopped_in_mid_stream
+    }
+    revocation in all {
+        deregistering_under_a_hammering_peer
+        deregistering_under_a_stopped_peer
+        destroying_under_a_hammering_peer
+        destroying_under_a_stopped_peer
+        destroying_with_reads_in_flight
+    }
+    unmapping in all {
+        munmap_leaving_a_hole
+        munmap_and_a_new_mapping
+        munmap_through_syscall
+        mapping_over_the_region
+        mremap_out_of_the_region
+        mremap_over_the_region
+        mremap_shrinking_the_region
+        discarded_pages
+        freeing_a_big_block
+        heap_trimming
+        freeing_a_small_block_keeps_its_key
+        mprotect_after_registration
+    }
+    death in all {
+        peer_killed_during_sends
+        peer_killed_during_writes
+        peer_killed_during_reads
+        peer_killed_while_opening_and_closing
+    }
+}
+
+#[test]
+fn every_case_has_a_test() -> Result<()> {
+    let listing = job::run(Command::new(&*PROGRAM).arg("--list"))?.stdout;
+    let mut written: Vec<_> = listing.lines().collect();
+    let mut tested = NAMES.to_vec();
+    written.sort_unstable();
+    tested.sort_unstable();
+    assert_eq!(written, tested);
+    Ok(())
+}
+
+in_settings!(libraries_come_from_the_prefix, [second_rdma_core], |sandbox| {
+    let libraries = job::run(sandbox.outside("ldd").arg(sandbox.import(&PROGRAM)?))?.stdout;
+    for name in ["libibverbs.so.1", "libmlx5.so.1"] {
+        let path = sandbox.rdma_core().unwrap().join("lib").join(name);
+        assert!(libraries.contains(path.to_str().unwrap()), "{libraries}");
+    }
+    Ok(())
+});

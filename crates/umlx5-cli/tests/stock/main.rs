@@ -1,0 +1,36 @@
+//! umlx5 as its users meet it: the built command, under the stock rdma-core and perftest.
+//!
+//! - `run` covers the command itself.
+//! - `programs` runs the distribution's RDMA programs.
+//! - `cases` runs the C programs in `cases/`, one for each rule, built around `harness/`.
+//!
+//! A test's last name is its [`sandbox::Setting`]. `UMLX5_TEST_RDMA_CORE` gives the prefix of a
+//! second rdma-core, and `UMLX5_TEST_SEED` varies the seeded cases.
+
+/// Makes a module of tests that each call `$body` with a sandbox in one of the settings.
+macro_rules! in_settings {
+    ($name:ident, [$($setting:ident),+], $body:expr) => {
+        mod $name {
+            use super::*;
+            $(in_settings!(@test $setting, $body);)+
+        }
+    };
+    ($name:ident, all, $body:expr) => {
+        in_settings!($name, [normal, one_core, no_process_vm, second_rdma_core], $body);
+    };
+    (@test $setting:ident, $body:expr) => {
+        #[test]
+        fn $setting() -> anyhow::Result<()> {
+            let body: fn(&crate::sandbox::Sandbox) -> anyhow::Result<()> = $body;
+            match crate::sandbox::Setting::$setting() {
+                Some(setting) => body(&crate::sandbox::Sandbox::with(setting)?),
+                None => Ok(()),
+            }
+        }
+    };
+}
+
+mod cases;
+mod programs;
+mod run;
+mod sandbox;
