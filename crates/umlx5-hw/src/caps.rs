@@ -1,0 +1,73 @@
+//! What a card says of itself and of its port.
+
+/// The size of every page of capabilities.
+pub const PAGE_BYTES: usize = 4096;
+/// The `op_mod` of `QUERY_HCA_CAP` for [`HcaCaps`]. Its lowest bit picks current over maximum.
+pub const GENERAL_PAGE: u16 = 0;
+/// The `op_mod` for [`HostCaps`]. No real card has this page.
+pub const HOST_PAGE: u16 = 0x7ff << 1;
+
+layout! {
+    /// General capabilities, under the names that Linux gives them.
+    HcaCaps[256] = "mlx5_ifc_cmd_hca_cap_bits" {
+        log_max_qp_sz: u8 = 0x88, 8;
+        log_max_qp: u8 = 0x9b, 5;
+        log_max_cq_sz: u8 = 0xc8, 8;
+        log_max_cq: u8 = 0xdb, 5;
+        log_max_mkey: u8 = 0xea, 6;
+        max_indirection: u8 = 0x100, 8;
+        umr_extended_translation_offset: bool = 0x118, 1;
+        log_max_klm_list_size: u8 = 0x11a, 6;
+        log_max_ra_req_qp: u8 = 0x14a, 6;
+        log_max_ra_res_qp: u8 = 0x15a, 6;
+        local_ca_ack_delay: u8 = 0x1ab, 5;
+        num_ports: u8 = 0x1b8, 8;
+        log_max_msg: u8 = 0x1c3, 5;
+        cqe_version: u8 = 0x1fc, 4;
+        umr_modify_entity_size_disabled: bool = 0x207, 1;
+        umr_modify_atomic_disabled: bool = 0x208, 1;
+        umr_indirect_mkey_disabled: bool = 0x209, 1;
+        atomic: bool = 0x21e, 1;
+        cq_oi: bool = 0x220, 1;
+        /// On-demand paging.
+        pg: bool = 0x227, 1;
+        rc: bool = 0x23f, 1;
+        log_pg_sz: u8 = 0x258, 8;
+        max_wqe_sz_sq: u16 = 0x290, 16;
+        max_wqe_sz_rq: u16 = 0x2b0, 16;
+        log_max_pd: u8 = 0x32b, 5;
+    }
+
+    /// What a kernel would learn from the bus and the memory, not from the firmware.
+    HostCaps[8] = "" {
+        /// Process memory is always contiguous, so this is all that bounds a key's page size.
+        log_max_page_size: u8 = 0, 6;
+        /// Fast-registration regions are offered.
+        fast_reg: bool = 6, 1;
+        /// Fast memory regions (FMRs) are offered.
+        fmr: bool = 7, 1;
+        pci_device_id: u16 = 16, 16;
+        firmware_major: u8 = 32, 8;
+        firmware_minor: u8 = 40, 8;
+        firmware_patch: u16 = 48, 16;
+    }
+
+    /// An InfiniBand port.
+    PortContext[512] = "mlx5_ifc_hca_vport_context_bits" {
+        physical_state: u8 = 0x110, 4 in "port_physical_state";
+        state: u8 = 0x11c, 4 in "vport_state";
+        system_image_guid: u64 = 0x140, 64;
+        port_guid: u64 = 0x180, 64;
+        node_guid: u64 = 0x1c0, 64;
+        lid: u16 = 0x300, 16;
+        subnet_timeout: u8 = 0x31b, 5;
+        sm_lid: u16 = 0x320, 16;
+    }
+}
+
+impl PortContext {
+    /// The port's only GID: the link-local prefix and its GUID.
+    pub fn gid(&self) -> [u8; 16] {
+        (0xfe80 << 112 | u128::from(self.port_guid())).to_be_bytes()
+    }
+}

@@ -1,0 +1,75 @@
+//! Completion queues: their context, their entries (CQEs) and their doorbell record.
+
+use crate::Qpn;
+use crate::wqe::Opcode;
+
+/// In a CQ's doorbell record: where software keeps its 24-bit consumer counter.
+pub const CONSUMER_RECORD: usize = 0;
+/// The bits that the consumer counter keeps.
+pub const COUNTER_MASK: u32 = 0xff_ffff;
+
+codes! {
+    /// What a CQE reports.
+    CqeKind(u8) = "MLX5_CQE_" {
+        REQUEST = 0 in "REQ",
+        WRITE_IMMEDIATE = 1 in "RESP_WR_IMM",
+        SEND = 2 in "RESP_SEND",
+        SEND_IMMEDIATE = 3 in "RESP_SEND_IMM",
+        SEND_INVALIDATE = 4 in "RESP_SEND_INV",
+        REQUEST_ERROR = 13 in "REQ_ERR",
+        RECEIVE_ERROR = 14 in "RESP_ERR",
+        INVALID = 15,
+    }
+
+    /// Why a work request failed.
+    Syndrome(u8) = "MLX5_CQE_SYNDROME_" {
+        LOCAL_LENGTH = 0x01 in "LOCAL_LENGTH_ERR",
+        LOCAL_OPERATION = 0x02 in "LOCAL_QP_OP_ERR",
+        LOCAL_PROTECTION = 0x04 in "LOCAL_PROT_ERR",
+        FLUSHED = 0x05 in "WR_FLUSH_ERR",
+        BIND = 0x06 in "MW_BIND_ERR",
+        REMOTE_INVALID_REQUEST = 0x12 in "REMOTE_INVAL_REQ_ERR",
+        REMOTE_ACCESS = 0x13 in "REMOTE_ACCESS_ERR",
+        REMOTE_OPERATION = 0x14 in "REMOTE_OP_ERR",
+        RETRY_EXCEEDED = 0x15 in "TRANSPORT_RETRY_EXC_ERR",
+        RNR_RETRY_EXCEEDED = 0x16 in "RNR_RETRY_EXC_ERR",
+    }
+}
+
+layout! {
+    /// A completion queue's context.
+    CqContext[64] = "mlx5_ifc_cqc_bits" {
+        /// Log2 of the entry size, less 6.
+        entry_size: u8 = 0x8, 3 in "cqe_sz";
+        ignore_overrun: bool = 0xe, 1 in "oi";
+        compression: bool = 0x11, 1 in "cqe_comp_en";
+        /// Where the ring starts in its first page, in 64ths of the page.
+        page_offset: usize = 0x54, 6;
+        log_size: u8 = 0x63, 5 in "log_cq_size";
+        uar_page: u32 = 0x68, 24;
+        /// Log2 of the page size, less 12.
+        log_page_size: u8 = 0xc3, 5;
+        record_address: usize = 0x1c0, 64 in "dbr_addr";
+    }
+
+    /// A completion.
+    Cqe[64] = "mlx5_cqe64" {
+        source_lid: u16 = 176, 16 in "slid";
+        service_level: u8 = 196, 4 in "flags_rqpn";
+        source_qpn: Qpn = 200, 24 in "flags_rqpn";
+        /// What the queue pair's context says, so that software finds its object.
+        user_index: u32 = 264, 24 in "srqn_uidx";
+        /// Immediate data, or the key that was invalidated.
+        immediate: u32 = 288, 32 in "imm_inval_pkey";
+        length: usize = 352, 32 in "byte_cnt";
+        /// Only in an error.
+        syndrome: Syndrome = 440, 8 in "mlx5_err_cqe.syndrome";
+        /// Only for a send WQE.
+        opcode: Opcode = 448, 8 in "sop_drop_qpn";
+        qpn: Qpn = 456, 24 in "sop_drop_qpn";
+        wqe_counter: u16 = 480, 16;
+        kind: CqeKind = 504, 4 in "op_own";
+        /// Flips with each lap of the ring.
+        owner: bool = 511, 1 in "op_own";
+    }
+}
