@@ -1,0 +1,311 @@
+//! Numbers that are unique across the fabric, each with a notice that peers can read.
+//!
+//! A member leases numbers by the block, at random, so a number that a dead member used is unlikely
+//! to come back soon. A notice is a few words under a sequence count. A reader never waits for a
+//! writer: a notice that is being changed reads as absent.
+
+use std::collections::VecDeque;
+use std::collections::hash_map::{Entry, HashMap};
+use std::hash::{BuildHasherDefault, Hasher};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+
+use zerocopy::FromBytes;
+
+use crate::lease::{self, Lease};
+use crate::mapping::{Mapping, Shared};
+use crate::{Error, Fabric, Member, MemberId, member};
+
+const BLOCK: u32 = 1024;
+/// Numbers have 24 bits. The first and last block hold those with special meanings.
+const BLOCKS: u32 = (1 << 24) / BLOCK;
+const WORDS: usize = 7;
+/// How many blocks of other members stay mapped.
+const VISITED: usize = 4096;
+
+/// What a member says about one of its numbers.
+pub type Notice = [u64; WORDS];
+
+/// A set of numbers.
+#[derive(Clone, Copy, Debug)]
+pub enum Space {
+    /// Queue pair numbers.
+    QueuePairs,
+    /// The indices of memory keys.
+    Keys,
+}
+
+impl Space {
+    fn path(self, fabric: &Fabric, block: u32) -> PathBuf {
+        let space = match self {
+            Self::QueuePairs => "queues",
+            Self::Keys => "keys",
+        };
+        lease::path(fabric, format_args!("{space}-{block}"))
+    }
+}
+
+#[derive(FromBytes)]
+#[repr(C, align(64))]
+struct Record {
+    /// Odd while the notice stands.
+    version: AtomicU64,
+    words: [AtomicU64; WORDS],
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+struct Block {
+    owner: AtomicU64,
+    records: [Record; BLOCK as usize],
+}
+
+impl Shared for Block {}
+
+/// Block numbers are random already.
+#[derive(Default)]
+struct Spread(u64);
+
+impl Hasher for Spread {
+    fn write(&mut self, _: &[u8]) {
+        unreachable!("only block numbers are hashed");
+    }
+
+    fn write_u32(&mut self, block: u32) {
+        self.0 = u64::from(block).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
+
+/// One member's numbers in a [`Space`], each with a `T`.
+pub struct Board<T> {
+    fabric: Fabric,
+    owner: MemberId,
+    space: Space,
+    /// For each block number, one more than its place in `leased`, or zero.
+    places: Vec<u16>,
+    leased: Vec<Leased<T>>,
+    /// Oldest first, which spreads reuse.
+    free: VecDeque<u32>,
+}
+
+struct Leased<T> {
+    block: Lease<Block>,
+    values: Vec<Option<T>>,
+}
+
+impl<T> Board<T> {
+    /// An empty board for `member`.
+    pub fn new(member: &Member, space: Space) -> Self {
+        Self {
+            fabric: member.fabric.clone(),
+            owner: member.id(),
+            space,
+            places: vec![0; BLOCKS as usize],
+            leased: Vec::new(),
+            free: VecDeque::new(),
+        }
+    }
+
+    /// Takes a number for the value that `make` builds around it.
+    pub fn insert(&mut self, make: impl FnOnce(u32) -> T) -> Result<u32, Error> {
+        let number = loop {
+            match self.free.pop_front() {
+                Some(number) => break number,
+                None => self.lease_block()?,
+            }
+        };
+        let (place, index) = self.locate(number);
+        let values = &mut self.leased[place].values;
+        if values.len() <= index {
+            values.resize_with(index + 1, || None);
+        }
+        values[index] = Some(make(number));
+        Ok(number)
+    }
+
+    fn lease_block(&mut self) -> Result<(), Error> {
+        let first = u32::try_from(member::random(&self.fabric)? >> 40).unwrap_or_default();
+        for number in (first..first + BLOCKS).map(|step| step % (BLOCKS - 2) + 1) {
+            let (path, length) = (self.space.path(&self.fabric, number), size_of::<Block>());
+            if let Some(block) = Lease::<Block>::take(path, length, length)? {
+                block.owner.store(self.owner.0, Ordering::Release);
+                self.leased.push(Leased { block, values: Vec::new() });
+                self.places[number as usize] = self.leased.len().try_into().unwrap_or_default();
+                self.free.extend(number * BLOCK..(number + 1) * BLOCK);
+                return Ok(());
+            }
+        }
+        Err(Error::Exhausted("numbers for keys or queue pairs"))
+    }
+
+    /// The place is out of range for a number that is not this member's.
+    #[inline]
+    fn locate(&self, number: u32) -> (usize, usize) {
+        let place = self.places.get((number / BLOCK) as usize).copied().unwrap_or(0);
+        (usize::from(place).wrapping_sub(1), (number % BLOCK) as usize)
+    }
+
+    /// The value of one of this member's numbers.
+    #[inline]
+    pub fn get(&self, number: u32) -> Option<&T> {
+        let (place, index) = self.locate(number);
+        self.leased.get(place)?.values.get(index)?.as_ref()
+    }
+
+    /// The value of one of this member's numbers.
+    #[inline]
+    pub fn get_mut(&mut self, number: u32) -> Option<&mut T> {
+        let (place, index) = self.locate(number);
+        self.leased.get_mut(place)?.values.get_mut(index)?.as_mut()
+    }
+
+    /// All values of this member.
+    pub fn values(&self) -> impl Iterator<Item = &T> {
+        self.leased.iter().flat_map(|leased| leased.values.iter().flatten())
+    }
+
+    /// How many numbers are taken.
+    pub fn count(&self) -> usize {
+        self.leased.len() * BLOCK as usize - self.free.len()
+    }
+
+    /// Gives a number back. Its notice must have been withdrawn.
+    pub fn remove(&mut self, number: u32) -> Option<T> {
+        let (place, index) = self.locate(number);
+        let value = self.leased.get_mut(place)?.values.get_mut(index)?.take()?;
+        self.free.push_back(number);
+        Some(value)
+    }
+
+    #[inline]
+    fn record(&self, number: u32) -> &Record {
+        let (place, index) = self.locate(number);
+        &self.leased[place].block.records[index]
+    }
+
+    /// Shows `notice` under one of this member's numbers, which has none.
+    #[inline]
+    pub fn post(&self, number: u32, notice: Notice) {
+        let record = self.record(number);
+        for (word, value) in record.words.iter().zip(notice) {
+            word.store(value, Ordering::Release);
+        }
+        record.version.store(record.version.load(Ordering::Relaxed) | 1, Ordering::Release);
+    }
+
+    /// Takes down the notice under one of this member's numbers, and returns whether there was one.
+    /// A peer that has read it may still act on it until [`Member::shut_out`] returns.
+    #[inline]
+    pub fn withdraw(&self, number: u32) -> bool {
+        let version = &self.record(number).version;
+        let posted = version.load(Ordering::Relaxed) % 2 == 1;
+        if posted {
+            version.fetch_add(1, Ordering::SeqCst);
+        }
+        posted
+    }
+}
+
+/// A view of the notices of every member in a [`Space`].
+pub struct Lookout {
+    fabric: Fabric,
+    space: Space,
+    visited: HashMap<u32, Mapping<Block>, BuildHasherDefault<Spread>>,
+}
+
+impl Lookout {
+    /// A view from `member`.
+    pub fn new(member: &Member, space: Space) -> Self {
+        Self { fabric: member.fabric.clone(), space, visited: HashMap::default() }
+    }
+
+    /// Finds out which living member has `number` now.
+    pub fn owner_of(&mut self, number: u32) -> Result<Option<MemberId>, Error> {
+        self.visited.remove(&(number / BLOCK));
+        let owner = self.visit(number / BLOCK)?.map(|block| block.owner.load(Ordering::Acquire));
+        Ok(owner.filter(|&owner| owner != 0).map(MemberId))
+    }
+
+    fn visit(&mut self, block: u32) -> Result<Option<&Mapping<Block>>, Error> {
+        if self.visited.len() >= VISITED {
+            self.visited.clear();
+        }
+        let path = self.space.path(&self.fabric, block);
+        Ok(match self.visited.entry(block) {
+            Entry::Occupied(known) => Some(known.into_mut()),
+            Entry::Vacant(new) => {
+                lease::visit(&path, size_of::<Block>())?.map(|block| &*new.insert(block))
+            }
+        })
+    }
+
+    /// Reads the notice that `owner` shows under `number`.
+    #[inline]
+    pub fn read(&mut self, owner: MemberId, number: u32) -> Option<Posting<'_>> {
+        let is_owners = |block: &Mapping<Block>| block.owner.load(Ordering::Acquire) == owner.0;
+        if !self.visited.get(&(number / BLOCK)).is_some_and(is_owners) {
+            (self.owner_of(number).ok()? == Some(owner)).then_some(())?;
+        }
+        let record = &self.visited.get(&(number / BLOCK))?.records[(number % BLOCK) as usize];
+        let version = record.version.load(Ordering::Acquire);
+        let notice = std::array::from_fn(|word| record.words[word].load(Ordering::Relaxed));
+        fence(Ordering::Acquire);
+        let posting = Posting { record, version, notice };
+        (version % 2 == 1 && posting.still_stands()).then_some(posting)
+    }
+
+    /// Unmaps the blocks of a member that is gone, so that their memory is freed.
+    pub fn forget(&mut self, owner: MemberId) {
+        self.visited.retain(|_, block| block.owner.load(Ordering::Relaxed) != owner.0);
+    }
+}
+
+/// A notice as it was read.
+pub struct Posting<'a> {
+    record: &'a Record,
+    version: u64,
+    /// What it said.
+    pub notice: Notice,
+}
+
+impl Posting<'_> {
+    /// Whether it has not been withdrawn since.
+    #[inline]
+    pub fn still_stands(&self) -> bool {
+        self.record.version.load(Ordering::SeqCst) == self.version
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Settings;
+
+    #[test]
+    fn peers_see_a_notice_only_while_it_stands() {
+        let directory = tempfile::tempdir().unwrap();
+        let fabric = Fabric::open(Some(directory.path()), &Settings::default()).unwrap();
+        let (owner, reader) = (Member::join(&fabric).unwrap(), Member::join(&fabric).unwrap());
+        let mut owners = Board::new(&owner, Space::Keys);
+        let mut readers = Lookout::new(&reader, Space::Keys);
+
+        let number = owners.insert(|number| number).unwrap();
+        assert_eq!(readers.owner_of(number).unwrap(), Some(owner.id()));
+        assert!(readers.read(owner.id(), number).is_none());
+
+        owners.post(number, [7; WORDS]);
+        assert!(readers.read(reader.id(), number).is_none());
+        let posting = readers.read(owner.id(), number).unwrap();
+        assert_eq!(posting.notice, [7; WORDS]);
+        assert!(owners.withdraw(number));
+        owners.post(number, [7; WORDS]);
+        assert!(!posting.still_stands());
+
+        drop(owners);
+        assert_eq!(readers.owner_of(number).unwrap(), None);
+    }
+}

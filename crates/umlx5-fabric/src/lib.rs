@@ -1,0 +1,36 @@
+//! What the processes on one software card share.
+//!
+//! A [`Fabric`] is a private directory. Each open device is a [`Member`] of it. A member posts the
+//! facts that others need on a [`Board`], sends packets to a [`Peer`] through an [`Outbound`] link,
+//! and reaches a peer's memory without its help through a [`Door`].
+//!
+//! There is no daemon and no shared lock, so any member may be stopped or killed at any instruction.
+//! Nothing here knows what a queue pair or a key is.
+
+mod attention;
+mod board;
+mod directory;
+mod door;
+mod error;
+mod lease;
+mod life;
+mod link;
+mod mapping;
+mod member;
+mod question;
+mod restartable;
+mod settings;
+mod task;
+mod tracer;
+
+pub use attention::Attention;
+pub use board::{Board, Lookout, Notice, Posting, Space};
+pub use directory::{FABRIC_VAR, Fabric};
+pub use door::{Claim, Direction, Door, Refused};
+pub use error::Error;
+pub use life::Life;
+pub use link::{Arrival, Header, Inbound, MAX_PAYLOAD, Outbound, Payload, Reply, Room, Seizure};
+pub use member::{Member, MemberId, Peer};
+pub use restartable::{Guard, Interrupted};
+pub use settings::Settings;
+pub use tracer::{TRACER_VAR, tracer_token};

@@ -1,0 +1,181 @@
+//! Writing a payload with whichever stores are faster at the moment.
+//!
+//! Between cores that share a cache, ordinary stores are more than twice as fast as streaming ones,
+//! which go to memory. Between cores that do not, they are six times slower, as each line has to be
+//! taken back from the reader. Which case holds changes as threads move, so both are timed in use.
+
+#![allow(unsafe_code)]
+
+use std::arch::x86_64::*;
+use std::ptr;
+use std::sync::atomic::{Ordering, fence};
+
+/// Smaller copies are over before their stores could make a difference.
+const WORTH_CHOOSING: usize = 2048;
+/// One copy in this many bytes is timed, of each kind in turn.
+const SAMPLE_EVERY: usize = 4 << 20;
+const LINE: usize = 64;
+
+/// The recent cost of each kind of store, in cycles for a KiB.
+#[derive(Default)]
+pub(super) struct Stores {
+    /// The last two samples of ordinary stores, then of streaming ones. The lower of two counts,
+    /// since an interrupt can spoil one.
+    costs: [[u64; 2]; 2],
+    samples: usize,
+    unsampled: usize,
+    streaming: bool,
+}
+
+impl Stores {
+    fn record(&mut self, streaming: bool, cost: u64) {
+        let costs = &mut self.costs[usize::from(streaming)];
+        *costs = [cost, costs[0]];
+        let [ordinary, streamed] = self.costs.map(|[last, before]| last.min(before));
+        // Streaming slows the reader too, so it has to win clearly.
+        self.streaming = streamed != 0 && ordinary > streamed + streamed / 2;
+    }
+
+    /// # Safety
+    /// As for [`ptr::copy_nonoverlapping`].
+    unsafe fn copy(&mut self, target: *mut u8, source: *const u8, length: usize) {
+        self.unsampled += length;
+        if self.unsampled < SAMPLE_EVERY {
+            // SAFETY: the caller vouches for the memory.
+            return unsafe { copy(self.streaming, target, source, length) };
+        }
+        (self.unsampled, self.samples) = (0, self.samples + 1);
+        let streaming = self.samples.is_multiple_of(2);
+        // SAFETY: the caller vouches for the memory, and every x86-64 processor counts cycles.
+        let cycles = unsafe {
+            let start = _rdtsc();
+            copy(streaming, target, source, length);
+            fence(Ordering::SeqCst);
+            _rdtsc().wrapping_sub(start)
+        };
+        self.record(streaming, cycles.saturating_mul(1024) / length as u64);
+    }
+}
+
+/// The place for one payload, filled from its start.
+pub struct Room<'a> {
+    address: usize,
+    left: usize,
+    stores: Option<&'a mut Stores>,
+}
+
+impl<'a> Room<'a> {
+    #[inline]
+    pub(super) fn new(address: usize, length: usize, stores: Option<&'a mut Stores>) -> Self {
+        Self { address, left: length, stores }
+    }
+
+    /// Hands out the next `length` bytes, by address, for the caller to fill.
+    #[inline]
+    pub fn take(&mut self, length: usize) -> usize {
+        assert!(length <= self.left);
+        self.left -= length;
+        self.address += length;
+        self.address - length
+    }
+
+    /// Fills the next `length` bytes from `source`.
+    ///
+    /// # Safety
+    /// `source` must be readable for `length` bytes, outside the link.
+    #[inline]
+    pub unsafe fn append(&mut self, source: usize, length: usize) {
+        let target = ptr::with_exposed_provenance_mut(self.take(length));
+        let source = ptr::with_exposed_provenance::<u8>(source);
+        // SAFETY: the caller vouches for the source, and the target is this room's alone.
+        unsafe {
+            match &mut self.stores {
+                Some(stores) if length >= WORTH_CHOOSING => stores.copy(target, source, length),
+                _ => ptr::copy_nonoverlapping(source, target, length),
+            }
+        }
+    }
+}
+
+/// Starts to take the line at `address` from its reader, ahead of a write.
+#[inline]
+pub(super) fn prefetch_for_write<T>(address: &T) {
+    // SAFETY: a prefetch accesses nothing, and processors without it treat it as a no-op.
+    unsafe { std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags)) }
+}
+
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`], with at least a line to copy.
+unsafe fn copy(streaming: bool, target: *mut u8, source: *const u8, length: usize) {
+    let head = target.align_offset(LINE);
+    let lines = (length - head) / LINE;
+    let tail = head + lines * LINE;
+    // SAFETY: head, lines and tail make up what the caller vouches for; AVX-512 is checked for.
+    unsafe {
+        ptr::copy_nonoverlapping(source, target, head);
+        let (to, from) = (target.add(head), source.add(head));
+        if streaming {
+            stream_lines(to.cast(), from.cast(), lines);
+        } else if is_x86_feature_detected!("avx512f") {
+            store_lines(to.cast(), from.cast(), lines);
+        } else {
+            ptr::copy_nonoverlapping(from, to, lines * LINE);
+        }
+        ptr::copy_nonoverlapping(source.add(tail), target.add(tail), length - tail);
+    }
+}
+
+/// # Safety
+/// `target` is aligned, and both hold `lines` lines.
+#[target_feature(enable = "avx512f")]
+unsafe fn store_lines(target: *mut __m512i, source: *const __m512i, lines: usize) {
+    for line in 0..lines {
+        // SAFETY: in bounds. Volatile, or the compiler would turn the loop back into `memcpy`.
+        unsafe { target.add(line).write_volatile(source.add(line).read_unaligned()) }
+    }
+}
+
+/// # Safety
+/// `target` is aligned, and both hold `lines` lines.
+unsafe fn stream_lines(target: *mut __m128i, source: *const __m128i, lines: usize) {
+    // SAFETY: in bounds. The fence orders these stores before the one that publishes them.
+    unsafe {
+        for part in 0..lines * (LINE / size_of::<__m128i>()) {
+            _mm_stream_si128(target.add(part), source.add(part).read_unaligned());
+        }
+        _mm_sfence();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_kinds_of_store_copy_exactly() {
+        let source: Vec<u8> = (1..=251).cycle().take(3000).collect();
+        for (streaming, offset) in
+            [false, true].into_iter().flat_map(|kind| [(kind, 0), (kind, 37)])
+        {
+            let mut target = vec![0; 3100];
+            // SAFETY: both hold 2999 bytes from these starts.
+            unsafe { copy(streaming, target[offset..].as_mut_ptr(), source[1..].as_ptr(), 2999) };
+            assert_eq!(target[offset..][..2999], source[1..]);
+            assert_eq!(target.iter().filter(|&&byte| byte != 0).count(), 2999);
+        }
+    }
+
+    #[test]
+    fn one_slow_sample_changes_nothing_and_two_do() {
+        let mut stores = Stores::default();
+        for (streaming, cost) in [(false, 60), (true, 150), (false, 60), (true, 150), (false, 900)]
+        {
+            stores.record(streaming, cost);
+            assert!(!stores.streaming);
+        }
+        stores.record(false, 900);
+        assert!(stores.streaming);
+        stores.record(false, 60);
+        assert!(!stores.streaming);
+    }
+}

@@ -1,0 +1,137 @@
+//! The responder's end of a link.
+
+use std::sync::atomic::{Ordering, fence};
+
+use super::bulk::Bulk;
+use super::fill::Room;
+use super::{FILE_SIZE, Header, Payload, REPLY_BULK, REQUEST_BULK, Ring};
+use crate::mapping::Mapping;
+use crate::{Error, Guard, Member, MemberId, Peer, lease, task};
+
+/// Takes one peer's packets in order, and answers them.
+pub struct Inbound {
+    ring: Mapping<Ring>,
+    bulk: Bulk,
+    pid: u32,
+    consumed: u32,
+}
+
+/// The packet that is next on a link.
+#[derive(Clone, Copy, Debug)]
+pub struct Arrival {
+    /// What it says.
+    pub header: Header,
+    /// What it carries.
+    pub payload: Payload,
+    /// Nonzero if the requester settled it while it had seized the link.
+    pub verdict: u32,
+    /// For the link that runs the other way: see [`super::Outbound::acknowledge`].
+    pub acknowledged: u32,
+    epoch: u32,
+}
+
+impl Member {
+    /// Whether [`Self::callers`] has anything to say.
+    #[inline]
+    pub fn has_callers(&self) -> bool {
+        !self.desk.callers.0.is_empty()
+    }
+
+    /// The members that have sent on a link that is new or not watched. One that cannot be looked
+    /// up now, for want of descriptors or memory, is named again next time.
+    pub fn callers(&self) -> Vec<MemberId> {
+        let slots: Vec<usize> = self.desk.callers.0.drain().collect();
+        let found =
+            |slot| self.fabric.peer_in(slot).inspect_err(|_| self.desk.callers.0.insert(slot));
+        slots.into_iter().filter_map(|slot| Some(found(slot).ok()??.id())).collect()
+    }
+
+    /// Has [`Self::callers`] name `caller` again.
+    pub fn call_back(&self, caller: MemberId) {
+        self.desk.callers.0.insert(caller.slot());
+    }
+}
+
+impl Inbound {
+    /// Takes up the link that `peer` has made to `member`, if there is one.
+    pub fn accept(member: &Member, peer: &Peer) -> Result<Option<Self>, Error> {
+        let path = super::path(&member.fabric, member.id(), peer.id().slot());
+        let ring = lease::visit::<Ring>(&path, FILE_SIZE)?;
+        let ring = ring.filter(|ring| ring.requester.load(Ordering::Acquire) == peer.id().0);
+        Ok(ring.map(|ring| {
+            // With no name, the memory goes when both ends do, however they end.
+            let _ = std::fs::remove_file(&path);
+            let pid = member.desk.pid.load(Ordering::Relaxed);
+            Self { ring, bulk: Bulk::new(REPLY_BULK), pid, consumed: 0 }
+        }))
+    }
+
+    /// Says whether this end looks at the link unasked. After `false`, look once more.
+    pub fn set_watched(&self, watched: bool) {
+        self.ring.watched.store(watched.into(), Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+    }
+
+    /// Whether a packet waits.
+    #[inline]
+    pub fn has_packet(&self) -> bool {
+        self.ring.cell(self.consumed).stamp.load(Ordering::Acquire) == self.consumed.wrapping_add(1)
+    }
+
+    /// The next packet, which stays next until it is finished.
+    #[inline]
+    pub fn peek(&self) -> Option<Arrival> {
+        if !self.has_packet() {
+            return None;
+        }
+        // Named before the epoch is read, so that a requester that seizes watches the right thread.
+        let thread = task::cached_thread_id(self.pid);
+        if self.ring.thread.load(Ordering::Relaxed) != thread {
+            self.ring.thread.store(thread, Ordering::SeqCst);
+        }
+        let epoch = self.ring.epoch.load(Ordering::SeqCst);
+        let cell = self.ring.cell(self.consumed);
+        epoch.is_multiple_of(2).then(|| Arrival {
+            header: std::array::from_fn(|word| cell.header[word].load(Ordering::Relaxed)),
+            payload: cell.payload(self.ring.address() + REQUEST_BULK),
+            verdict: cell.verdict.load(Ordering::Relaxed),
+            acknowledged: cell.acknowledged.load(Ordering::Relaxed),
+            epoch,
+        })
+    }
+
+    /// The guard under which to land `arrival`. If it is interrupted, peek again.
+    #[inline]
+    pub fn guard(&self, arrival: &Arrival) -> Guard<'_> {
+        Guard::new(&self.ring.epoch, arrival.epoch)
+    }
+
+    /// Finds room for the reply to the next packet, which must have no payload of its own. Returns
+    /// `None` until the requester releases more.
+    #[inline]
+    pub fn reserve(&mut self, member: &Member, length: usize) -> Result<Option<Room<'_>>, Error> {
+        let released = || self.ring.released.0.load(Ordering::Acquire);
+        self.bulk.reserve(member, &self.ring, self.consumed, length, released)
+    }
+
+    /// Answers the next packet. The requester's attention must be notified after the last of a batch.
+    #[inline]
+    pub fn finish(&mut self, verdict: u32) {
+        if verdict != 0 {
+            self.ring.cell(self.consumed).verdict.store(verdict, Ordering::Relaxed);
+        }
+        self.consumed = self.consumed.wrapping_add(1);
+        self.ring.consumed.0.store(self.consumed, Ordering::Release);
+    }
+
+    /// How many packets have been finished.
+    #[inline]
+    pub fn consumed(&self) -> u32 {
+        self.consumed
+    }
+
+    /// Closes the link.
+    pub fn close(self, member: &Member) {
+        self.bulk.refund(member);
+    }
+}

@@ -1,0 +1,131 @@
+//! A lossless, ordered link from one member, the requester, to another, the responder.
+//!
+//! A packet is one cell of a ring, with a payload inside the cell or in a bulk area. The responder
+//! answers in the packet's own cell and then counts it as consumed; a plain acknowledgement is that
+//! count alone. So an answer always has room, and survives the responder's death.
+//!
+//! All queue pairs between two members share one link each way, so the cost of polling does not grow
+//! with them. A link that stays idle is no longer watched, and its requester calls instead.
+
+mod bulk;
+mod fill;
+mod inbound;
+mod outbound;
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+
+use zerocopy::FromBytes;
+
+pub use fill::Room;
+pub use inbound::{Arrival, Inbound};
+pub use outbound::{Outbound, Seizure};
+
+use crate::mapping::{Apart, Shared};
+use crate::{Fabric, MemberId, lease};
+
+/// The most bytes in one packet or one reply.
+pub const MAX_PAYLOAD: usize = 64 << 10;
+
+const CELLS: u32 = 512;
+const INLINE: usize = 16;
+const REQUEST_BULK: usize = size_of::<Ring>().next_multiple_of(4096);
+const REPLY_BULK: usize = REQUEST_BULK + bulk::CAPACITY;
+const FILE_SIZE: usize = REPLY_BULK + bulk::CAPACITY;
+
+/// What a packet says, which is the transport's business.
+pub type Header = [u64; 4];
+
+/// Bytes in a link. They stay in place until the packet is finished or released.
+#[derive(Clone, Copy, Debug)]
+pub struct Payload {
+    /// Where they are in this process.
+    pub address: usize,
+    /// How many there are.
+    pub length: usize,
+}
+
+/// A responder's answer.
+#[derive(Clone, Copy, Debug)]
+pub struct Reply {
+    /// Zero for a plain acknowledgement; otherwise the transport's business.
+    pub verdict: u32,
+    /// What came with it.
+    pub payload: Payload,
+}
+
+#[derive(FromBytes)]
+#[repr(C, align(64))]
+struct Cell {
+    /// One more than the packet's number, written last.
+    stamp: AtomicU32,
+    /// How many packets the requester had consumed from the link that runs the other way.
+    acknowledged: AtomicU32,
+    length: AtomicU32,
+    verdict: AtomicU32,
+    header: [AtomicU64; 4],
+    /// The payload, or its offset in the bulk area.
+    inline: [AtomicU64; INLINE / 8],
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+struct Ring {
+    requester: AtomicU64,
+    /// Odd while the requester has seized the link.
+    epoch: AtomicU32,
+    /// Nonzero while the responder looks at the ring unasked.
+    watched: AtomicU32,
+    /// The responder's thread that last took a packet.
+    thread: AtomicU32,
+    consumed: Apart<AtomicU32>,
+    /// How many replies the requester is done with.
+    released: Apart<AtomicU32>,
+    cells: [Cell; CELLS as usize],
+}
+
+impl Shared for Ring {}
+
+impl Ring {
+    #[inline]
+    fn cell(&self, number: u32) -> &Cell {
+        &self.cells[(number % CELLS) as usize]
+    }
+}
+
+impl Cell {
+    /// Finds the payload in the bulk area at `area`. Nonsense in the cell makes it empty.
+    #[inline]
+    fn payload(&self, area: usize) -> Payload {
+        let length = self.length.load(Ordering::Relaxed) as usize;
+        let inline = self.inline.as_ptr().expose_provenance();
+        if length <= INLINE {
+            return Payload { address: inline, length };
+        }
+        match usize::try_from(self.inline[0].load(Ordering::Relaxed)) {
+            Ok(offset) if length <= MAX_PAYLOAD && offset <= bulk::CAPACITY - length => {
+                Payload { address: area + offset, length }
+            }
+            _ => Payload { address: inline, length: 0 },
+        }
+    }
+
+    /// Records a payload that lies at `offset` in the bulk area, or else in the cell.
+    #[inline]
+    fn set_payload(&self, length: usize, offset: Option<usize>) {
+        self.length.store(u32::try_from(length).unwrap_or(0), Ordering::Relaxed);
+        if let Some(offset) = offset {
+            self.inline[0].store(offset as u64, Ordering::Relaxed);
+        }
+    }
+}
+
+fn path(fabric: &Fabric, responder: MemberId, requester_slot: usize) -> PathBuf {
+    lease::path(fabric, format_args!("link-{:x}-{requester_slot}", responder.0))
+}
+
+/// Whether the count `later` has reached `earlier`, on counts that wrap.
+#[inline]
+fn reached(later: u32, earlier: u32) -> bool {
+    later.wrapping_sub(earlier).cast_signed() >= 0
+}
