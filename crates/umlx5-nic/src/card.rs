@@ -1,0 +1,214 @@
+//! The card as a driver sees it.
+
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use umlx5_fabric::{Fabric, Member};
+use umlx5_hw::command::{ObjectIn, ObjectOut};
+use umlx5_hw::{CommandError, Cqn, EventHandler, Hca, Pdn, PinError, Pinned, Qpn};
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::MemoryChange;
+use crate::engine::{Engine, Runner};
+use crate::memory::Maps;
+use crate::model::{Choice, ChoiceError};
+use crate::thread::{self, Polls};
+
+/// After this many fruitless polls the poller sees to timers and lets others run, since its peer may
+/// be waiting for this very processor.
+const POLLS_PER_TICK: u32 = 64;
+
+/// Why a card cannot be opened.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages are the documentation")]
+pub enum OpenError {
+    #[error(transparent)]
+    Fabric(#[from] umlx5_fabric::Error),
+    #[error(transparent)]
+    Choice(#[from] ChoiceError),
+    #[error("cannot {0}: {1}")]
+    System(&'static str, std::io::Error),
+}
+
+/// Answers the questions that tools ask of a member, on the card's thread.
+pub type Answerer = Box<dyn Fn(&[u8]) -> Vec<u8> + Send + Sync>;
+
+/// One open device on a fabric. A child of `fork` must neither use nor drop it.
+pub struct Card {
+    shared: Arc<Shared>,
+    maps: Maps,
+    thread: Option<JoinHandle<()>>,
+}
+
+/// What the card and its thread share.
+pub(crate) struct Shared {
+    engine: Mutex<Engine>,
+    handler: OnceLock<EventHandler>,
+    pub(crate) answerer: OnceLock<Answerer>,
+    pub(crate) polls: Polls,
+    pub(crate) closing: AtomicBool,
+    pub(crate) member: Arc<Member>,
+}
+
+impl Shared {
+    /// Runs `work` on the engine, and then does what must wait until the lock is free.
+    #[inline]
+    pub(crate) fn run<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> T {
+        self.run_locked(self.engine.lock().unwrap_or_else(PoisonError::into_inner), work)
+    }
+
+    /// As [`Self::run`], unless another thread is in the engine.
+    #[inline]
+    pub(crate) fn try_run<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> Option<T> {
+        Some(self.run_locked(self.engine.try_lock().ok()?, work))
+    }
+
+    #[inline]
+    fn run_locked<T>(
+        &self,
+        mut engine: MutexGuard<'_, Engine>,
+        work: impl FnOnce(&mut Engine) -> T,
+    ) -> T {
+        let result = work(&mut engine);
+        let core = &engine.core;
+        if !core.reports.events.is_empty()
+            || core.should_yield
+            || engine.wants_thread
+            || !engine.runnable.is_empty()
+        {
+            self.follow_up(engine);
+        }
+        result
+    }
+
+    #[inline(never)]
+    fn follow_up(&self, mut engine: MutexGuard<'_, Engine>) {
+        engine.fail_overrun();
+        let events = std::mem::take(&mut engine.core.reports.events);
+        let should_yield = std::mem::take(&mut engine.core.should_yield);
+        let wants_thread = std::mem::take(&mut engine.wants_thread) || !engine.runnable.is_empty();
+        drop(engine);
+        if wants_thread {
+            self.member.attention().notify();
+        }
+        if let Some(handler) = self.handler.get() {
+            events.into_iter().for_each(handler);
+        }
+        if should_yield {
+            std::thread::yield_now();
+        }
+    }
+}
+
+impl Card {
+    /// Opens the card of `fabric`, as a new member.
+    pub fn open(fabric: &Fabric) -> Result<Self, OpenError> {
+        let caps = Choice::from_settings(fabric.settings())?.capabilities();
+        let maps =
+            Maps::open().map_err(|cause| OpenError::System("read /proc/self/maps", cause))?;
+        let member = Arc::new(Member::join(fabric)?);
+        let shared = Arc::new(Shared {
+            engine: Mutex::new(Engine::new(&member, caps, Instant::now())),
+            handler: OnceLock::new(),
+            answerer: OnceLock::new(),
+            polls: Polls::default(),
+            closing: AtomicBool::new(false),
+            member,
+        });
+        let thread =
+            thread::start(&shared).map_err(|cause| OpenError::System("start a thread", cause))?;
+        Ok(Self { shared, maps, thread: Some(thread) })
+    }
+
+    /// Sets who answers [`Fabric::ask`]. Only the first call counts.
+    pub fn on_question(&self, answerer: Answerer) {
+        self.shared.answerer.get_or_init(|| answerer);
+    }
+
+    /// Must be called before pinned memory changes while it is still pinned. On return, neither the
+    /// card nor a peer will touch `range` as if it had not.
+    pub fn memory_changing(&self, range: Range<usize>, change: MemoryChange) {
+        // Events are left for others: this may be running inside the program's allocator.
+        let mut engine = self.shared.engine.lock().unwrap_or_else(PoisonError::into_inner);
+        engine.core.keys.memory_changing(range, change);
+    }
+}
+
+impl Hca for Card {
+    unsafe fn execute(&self, input: &[u8], output: &mut [u8]) -> Result<(), CommandError> {
+        output.fill(0);
+        self.shared.run(|engine| engine.execute(input, output)).map_err(|refusal| {
+            let command =
+                ObjectIn::read_from_prefix(input).map(|read| read.0).unwrap_or_default().command();
+            let status = refusal.status();
+            let answer = ObjectOut::new().with_status(status);
+            output.iter_mut().zip(answer.as_bytes()).for_each(|(to, from)| *to = *from);
+            CommandError { command, status, cause: Arc::new(refusal) }
+        })
+    }
+
+    /// The card reaches memory by its addresses, so there is nothing to hold: only a range to check.
+    fn pin(&self, range: Range<usize>, writable: bool, _: Pdn) -> Result<Pinned, PinError> {
+        self.maps.check(range.clone(), writable).map(|()| Pinned::Address(range.start))
+    }
+
+    fn unpin(&self, _: Pinned) {}
+
+    #[inline]
+    fn ring_doorbell(&self, qpn: Qpn) {
+        self.shared.run(|engine| engine.ring_doorbell(qpn));
+    }
+
+    fn arm(&self, cqn: Cqn, solicited_only: bool) {
+        self.shared.polls.expect_sleep();
+        self.shared.member.attention().uncover();
+        self.shared.run(|engine| {
+            engine.core.reports.arm(cqn, solicited_only);
+            // Peers woke nobody for what came while the program was polling.
+            engine.wants_thread |= engine.pass(Runner::Thread) != 0;
+        });
+    }
+
+    #[inline]
+    fn progress(&self) -> bool {
+        self.shared.polls.count();
+        let completed = self.shared.try_run(|engine| {
+            engine.core.reports.completed = false;
+            engine.idle_polls =
+                if engine.pass(Runner::Poller) == 0 { engine.idle_polls + 1 } else { 0 };
+            if engine.idle_polls == POLLS_PER_TICK {
+                engine.idle_polls = 0;
+                engine.tick(Instant::now());
+                engine.core.should_yield = true;
+            }
+            engine.core.reports.completed
+        });
+        completed.unwrap_or_else(|| {
+            // The holder may have been put off this processor in our favour.
+            std::thread::yield_now();
+            true
+        })
+    }
+
+    fn on_event(&self, handler: EventHandler) {
+        self.shared.handler.get_or_init(|| handler);
+    }
+}
+
+impl Drop for Card {
+    fn drop(&mut self) {
+        self.shared.closing.store(true, Ordering::SeqCst);
+        self.shared.member.attention().insist();
+        // An event handler may hold the last reference, on the thread itself.
+        if let Some(thread) =
+            self.thread.take().filter(|thread| thread.thread().id() != std::thread::current().id())
+        {
+            let _ = thread.join();
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! The firmware: commands in, answers out. A refused command changes nothing.
+
+mod queues;
+
+use umlx5_hw::caps::{GENERAL_PAGE, HOST_PAGE, PAGE_BYTES};
+use umlx5_hw::command::{Command, CreateMkeyIn, ObjectIn, ObjectOut, QueryPortIn, Status};
+use umlx5_hw::layout::Layout;
+use umlx5_hw::mkey::{AccessMode, OCTOWORD};
+use umlx5_hw::qp::QpState;
+use umlx5_hw::{Mkey, Pdn};
+use zerocopy::IntoBytes;
+
+use crate::engine::Engine;
+use crate::{UmrFault, model};
+
+/// Numbers have 24 bits, and the highest means "none".
+const NUMBERS: u32 = 0xff_ffff;
+const LOG_MAX_DOORBELL_PAGES: u8 = 16;
+
+/// Why a command is refused.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages are the documentation")]
+pub enum Refusal {
+    #[error("the card has no such command")]
+    Opcode,
+    #[error("the mailbox has {found} bytes, and needs {needed}")]
+    ShortInput { found: usize, needed: usize },
+    #[error("the answer has room for {found} bytes, and needs {needed}")]
+    ShortOutput { found: usize, needed: usize },
+    #[error("there is no {0} {1:#x}")]
+    Unknown(&'static str, u32),
+    #[error("{0} {1:#x} is in use")]
+    Busy(&'static str, u32),
+    #[error("the card has room for {1} of {0}, and all are taken")]
+    Exhausted(&'static str, usize),
+    #[error("{field} is {value}, and the limit is {limit}")]
+    Limit { field: &'static str, value: usize, limit: usize },
+    #[error("the card does not support {0}")]
+    Unsupported(&'static str),
+    #[error("{0} is misplaced: queue memory must be contiguous and aligned")]
+    Placement(&'static str),
+    #[error("it does not apply to a queue pair in state {0:?}")]
+    State(QpState),
+    #[error("the key is impossible: {0}")]
+    Key(#[from] UmrFault),
+    #[error(transparent)]
+    Fabric(#[from] umlx5_fabric::Error),
+}
+
+impl Refusal {
+    pub(crate) fn status(&self) -> Status {
+        match self {
+            Self::Opcode => Status::BAD_OPCODE,
+            Self::ShortInput { .. } => Status::BAD_INPUT_LENGTH,
+            Self::ShortOutput { .. } => Status::BAD_OUTPUT_LENGTH,
+            Self::Unknown(..) => Status::BAD_RESOURCE,
+            Self::Busy(..) => Status::RESOURCE_BUSY,
+            Self::Exhausted(..) | Self::Fabric(_) => Status::LIMIT_EXCEEDED,
+            Self::State(_) => Status::BAD_QP_STATE,
+            Self::Limit { .. } | Self::Unsupported(_) | Self::Placement(_) | Self::Key(_) => {
+                Status::BAD_PARAMETER
+            }
+        }
+    }
+}
+
+/// Splits a mailbox into its fixed part and what follows.
+fn parse<T: Layout>(input: &[u8]) -> Result<(&T, &[u8]), Refusal> {
+    let short = Refusal::ShortInput { found: input.len(), needed: size_of::<T>() };
+    T::ref_from_prefix(input).map_err(|_| short)
+}
+
+/// The first `needed` bytes of the answer.
+fn room(output: &mut [u8], needed: usize) -> Result<&mut [u8], Refusal> {
+    let found = output.len();
+    output.get_mut(..needed).ok_or(Refusal::ShortOutput { found, needed })
+}
+
+fn at_most(
+    field: &'static str,
+    value: impl Into<usize>,
+    limit: impl Into<usize>,
+) -> Result<(), Refusal> {
+    let (value, limit) = (value.into(), limit.into());
+    if value <= limit { Ok(()) } else { Err(Refusal::Limit { field, value, limit }) }
+}
+
+fn one_more(objects: &'static str, count: usize, log_limit: u8) -> Result<(), Refusal> {
+    if count < 1 << log_limit { Ok(()) } else { Err(Refusal::Exhausted(objects, 1 << log_limit)) }
+}
+
+fn unless(asked: bool, feature: &'static str) -> Result<(), Refusal> {
+    if asked { Err(Refusal::Unsupported(feature)) } else { Ok(()) }
+}
+
+/// The first number after `last` that is not taken. The limits leave most of them free.
+pub(crate) fn next_free(last: &mut u32, is_taken: impl Fn(u32) -> bool) -> u32 {
+    loop {
+        *last = *last % (NUMBERS - 1) + 1;
+        if !is_taken(*last) {
+            return *last;
+        }
+    }
+}
+
+/// Objects that are nothing but a number.
+#[derive(Default)]
+pub(crate) struct Numbers {
+    taken: std::collections::HashSet<u32>,
+    last: u32,
+}
+
+impl Numbers {
+    fn allocate(&mut self, objects: &'static str, log_limit: u8) -> Result<u32, Refusal> {
+        one_more(objects, self.taken.len(), log_limit)?;
+        let number = next_free(&mut self.last, |number| self.taken.contains(&number));
+        self.taken.insert(number);
+        Ok(number)
+    }
+
+    fn check(&self, object: &'static str, number: u32) -> Result<(), Refusal> {
+        if self.taken.contains(&number) { Ok(()) } else { Err(Refusal::Unknown(object, number)) }
+    }
+
+    fn free(&mut self, object: &'static str, number: u32) -> Result<(), Refusal> {
+        self.check(object, number).map(|()| _ = self.taken.remove(&number))
+    }
+}
+
+impl Engine {
+    /// Runs a command. `output` is zeroed, which says success.
+    pub(crate) fn execute(&mut self, input: &[u8], output: &mut [u8]) -> Result<(), Refusal> {
+        let (head, _) = parse::<ObjectIn>(input)?;
+        room(output, size_of::<ObjectOut>())?;
+        let caps = self.core.caps.general;
+        let created = match head.command() {
+            Command::ALLOC_PD => self.domains.allocate("protection domains", caps.log_max_pd())?,
+            Command::ALLOC_UAR => {
+                self.doorbell_pages.allocate("doorbell pages", LOG_MAX_DOORBELL_PAGES)?
+            }
+            Command::CREATE_MKEY => self.create_key(input)?,
+            Command::CREATE_CQ => self.create_cq(input)?.0,
+            Command::CREATE_QP => self.create_qp(input)?.0,
+            _ => return self.execute_on_existing(head, input, output),
+        };
+        ObjectOut::new().with_number(created).write_to_prefix(output).expect("checked above");
+        Ok(())
+    }
+
+    fn execute_on_existing(
+        &mut self,
+        head: &ObjectIn,
+        input: &[u8],
+        output: &mut [u8],
+    ) -> Result<(), Refusal> {
+        let number = head.number();
+        match head.command() {
+            Command::QUERY_HCA_CAP => self.query_capabilities(head.op_mod(), output),
+            Command::QUERY_HCA_VPORT_CONTEXT => query_port(input, output),
+            Command::DEALLOC_PD => self.domains.free("protection domain", number),
+            Command::DEALLOC_UAR => self.doorbell_pages.free("doorbell page", number),
+            Command::DESTROY_MKEY if self.core.keys.destroy(number) => Ok(()),
+            Command::DESTROY_MKEY => Err(Refusal::Unknown("key", Mkey::new(number, 0).0)),
+            Command::PAGE_FAULT_RESUME => self.resume(parse(input)?.0),
+            Command::DESTROY_CQ => self.destroy_cq(number),
+            Command::DESTROY_QP => self.destroy_qp(number),
+            Command::QUERY_QP => self.query_qp(number, output),
+            Command::TO_ERROR_QP => self.stop_qp(number, QpState::ERROR),
+            Command::TO_RESET_QP => self.stop_qp(number, QpState::RESET),
+            Command::RST2INIT_QP | Command::INIT2INIT_QP => self.modify_qp(input, QpState::INIT),
+            Command::INIT2RTR_QP => self.modify_qp(input, QpState::READY_TO_RECEIVE),
+            Command::RTR2RTS_QP | Command::RTS2RTS_QP => {
+                self.modify_qp(input, QpState::READY_TO_SEND)
+            }
+            _ => Err(Refusal::Opcode),
+        }
+    }
+
+    fn query_capabilities(&self, op_mod: u16, output: &mut [u8]) -> Result<(), Refusal> {
+        let page = match op_mod & !1 {
+            GENERAL_PAGE => self.core.caps.general.as_bytes(),
+            HOST_PAGE => self.core.caps.host.as_bytes(),
+            _ => return Err(Refusal::Unsupported("this page of capabilities")),
+        };
+        // As with the firmware, a short answer gets as much of the page as it holds.
+        let body = output.iter_mut().skip(size_of::<ObjectOut>()).take(PAGE_BYTES);
+        body.zip(page).for_each(|(to, from)| *to = *from);
+        Ok(())
+    }
+
+    fn check_domain(&self, pd: Pdn) -> Result<(), Refusal> {
+        self.domains.check("protection domain", pd.0)
+    }
+
+    fn create_key(&mut self, input: &[u8]) -> Result<u32, Refusal> {
+        let (request, rest) = parse::<CreateMkeyIn>(input)?;
+        let (context, caps) = (request.context(), self.core.caps.general);
+        let table_bytes = request.table_octowords() * OCTOWORD;
+        let needed = size_of::<CreateMkeyIn>() + table_bytes;
+        let table =
+            rest.get(..table_bytes).ok_or(Refusal::ShortInput { found: input.len(), needed })?;
+
+        self.check_domain(context.pd())?;
+        unless(context.access_mode_high() != 0, "keys of device memory")?;
+        unless(context.signature_enabled(), "signature keys")?;
+        unless(request.umem_valid(), "memory pinned by handle")?;
+        if context.access_mode() == AccessMode::KLM {
+            at_most(
+                "the list's length",
+                context.table_octowords(),
+                1_usize << caps.log_max_klm_list_size(),
+            )?;
+        }
+        one_more("keys", self.core.keys.count(), caps.log_max_mkey())?;
+        self.core.keys.create(&context, table)
+    }
+}
+
+fn query_port(input: &[u8], output: &mut [u8]) -> Result<(), Refusal> {
+    let port = parse::<QueryPortIn>(input)?.0.port();
+    // A card with one port takes zero for it.
+    at_most("the port", port, 1_u8)?;
+    let context = model::port();
+    let answer = room(output, size_of::<ObjectOut>() + size_of_val(&context))?;
+    answer[size_of::<ObjectOut>()..].copy_from_slice(context.as_bytes());
+    Ok(())
+}

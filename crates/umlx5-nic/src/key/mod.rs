@@ -1,0 +1,214 @@
+//! Memory keys: what each permits, and where its bytes are.
+//!
+//! A live key of contiguous, pinned pages with remote rights has a notice on the fabric, so that
+//! peers can use it unaided. Every change to a key takes that notice down first, and waits until no
+//! peer still acts on it.
+
+mod grant;
+mod table;
+mod translate;
+mod umr;
+mod unmap;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use umlx5_fabric::{Board, Member, Space};
+use umlx5_hw::mkey::{AccessMode, MTT_SIZE, MkeyContext, OCTOWORD, Rights, TABLE_ALIGN};
+use umlx5_hw::{Mkey, PAGE_SHIFT};
+
+pub(crate) use grant::{Access, Grant, KeyNotice};
+pub(crate) use umr::Umr;
+pub use unmap::MemoryChange;
+
+use crate::model::Capabilities;
+use crate::{KeyFault, Refusal, UmrFault};
+use table::Table;
+use unmap::{Damage, Spans};
+
+struct Key {
+    grant: Grant,
+    free: bool,
+    mode: AccessMode,
+    umr_enabled: bool,
+    remote_invalidate: bool,
+    /// It was enabled with an empty table, so its pages are not pinned and come by page faults.
+    on_demand: bool,
+    page_shift: u8,
+    /// The octowords of table that it can hold.
+    capacity: usize,
+    table: Table,
+    /// For a live key of pinned pages: the least range of process addresses that holds them all.
+    span: Range<usize>,
+    /// The span is the key's bytes, in order.
+    flat: bool,
+    damage: Option<Box<Damage>>,
+}
+
+/// The keys of one open device.
+pub(crate) struct Keys {
+    member: Arc<Member>,
+    caps: Capabilities,
+    board: Board<Key>,
+    /// Built when the first change of memory is reported, which for some users is never.
+    spans: Option<Spans>,
+}
+
+impl Keys {
+    pub(crate) fn new(member: &Arc<Member>, caps: Capabilities) -> Self {
+        Self { member: member.clone(), caps, board: Board::new(member, Space::Keys), spans: None }
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.board.count()
+    }
+
+    /// Makes a key, with the start of its table, and returns its index.
+    pub(crate) fn create(&mut self, context: &MkeyContext, table: &[u8]) -> Result<u32, Refusal> {
+        let mode = context.access_mode();
+        let capacity = context.table_octowords().next_multiple_of(TABLE_ALIGN / OCTOWORD);
+        let length = if context.length64() { usize::MAX } else { context.length() };
+        let mut key = Key {
+            grant: Grant {
+                key: Mkey::new(0, context.tag()),
+                pd: context.pd(),
+                qpn: context.qpn(),
+                rights: context.rights(),
+                start: context.start(),
+                length,
+            },
+            free: context.free(),
+            mode,
+            umr_enabled: context.umr_enabled(),
+            remote_invalidate: context.remote_invalidate(),
+            on_demand: false,
+            page_shift: context.page_shift(),
+            capacity,
+            table: Table::default(),
+            span: 0..0,
+            flat: false,
+            damage: None,
+        };
+        if table.len() > capacity * OCTOWORD {
+            return Err(UmrFault::Overflow { needed: table.len() / OCTOWORD, capacity }.into());
+        }
+        if !key.free {
+            key.check_geometry(&key.grant, key.page_shift, &self.caps)?;
+        }
+        key.table.load(0, table);
+        let index = self.board.insert(|index| {
+            key.grant.key = Mkey::new(index, context.tag());
+            key
+        })?;
+        self.open(index);
+        Ok(index)
+    }
+
+    /// Destroys a key, and returns whether there was one.
+    pub(crate) fn destroy(&mut self, index: u32) -> bool {
+        self.board.get(index).is_some() && {
+            self.close(index);
+            self.board.remove(index).is_some()
+        }
+    }
+
+    /// Checks that a peer may invalidate `key`, which [`Self::invalidate`] then does.
+    pub(crate) fn check_invalidation(&self, key: Mkey, access: Access) -> Result<(), KeyFault> {
+        let found = self.board.get(key.index()).ok_or(KeyFault::Unknown)?;
+        found.grant.check_holder(key, access)?;
+        if found.remote_invalidate { Ok(()) } else { Err(KeyFault::NoRemoteInvalidation) }
+    }
+
+    pub(crate) fn invalidate(&mut self, key: Mkey) {
+        self.close(key.index());
+        if let Some(key) = self.board.get_mut(key.index()) {
+            key.set_free();
+        }
+    }
+
+    /// Ends all use of the key as it is, ahead of a change.
+    #[inline]
+    fn close(&mut self, index: u32) {
+        self.hide(index);
+        if let Some(key) = self.board.get_mut(index) {
+            if let Some(spans) = &mut self.spans {
+                spans.remove(&key.span, index);
+            }
+            (key.span, key.flat) = (0..0, false);
+        }
+    }
+
+    #[inline]
+    fn hide(&self, index: u32) {
+        if self.board.withdraw(index) {
+            self.member.shut_out(|claim| claim.key == index);
+        }
+    }
+
+    /// Puts a key to use as it now is.
+    #[inline]
+    fn open(&mut self, index: u32) {
+        let Some(key) = self.board.get_mut(index).filter(|key| !key.free) else { return };
+        key.survey(self.caps.general.pg());
+        if let Some(spans) = &mut self.spans {
+            spans.insert(&key.span, index);
+        }
+        let remote = key.grant.rights.intersects(Rights::REMOTE_READ | Rights::REMOTE_WRITE);
+        if key.flat && remote && key.damage.is_none() {
+            let notice = KeyNotice { grant: key.grant, address: key.span.start };
+            self.board.post(index, notice.encode());
+        }
+    }
+}
+
+impl Key {
+    /// Checks that the table can hold what `grant` covers, so that a misfit shows when it is bound.
+    fn check_geometry(
+        &self,
+        grant: &Grant,
+        page_shift: u8,
+        caps: &Capabilities,
+    ) -> Result<(), UmrFault> {
+        grant.start.checked_add(grant.length.saturating_sub(1)).ok_or(UmrFault::Wraps)?;
+        let (largest_page, entry_size) = match self.mode {
+            AccessMode::MTT => (caps.host.log_max_page_size(), MTT_SIZE),
+            AccessMode::KSM => (umlx5_hw::mkey::MAX_KLM_BYTES.ilog2().to_le_bytes()[0], OCTOWORD),
+            _ => return Ok(()),
+        };
+        if !(PAGE_SHIFT..=largest_page).contains(&page_shift) {
+            return Err(UmrFault::PageSize(page_shift));
+        }
+        let needed = (grant.pages(page_shift) * entry_size).div_ceil(OCTOWORD);
+        let capacity = self.capacity;
+        if needed > capacity { Err(UmrFault::Overflow { needed, capacity }) } else { Ok(()) }
+    }
+
+    /// Works out what makes translation quick.
+    fn survey(&mut self, can_page: bool) {
+        match self.mode {
+            _ if self.on_demand => {}
+            AccessMode::MTT | AccessMode::KSM if can_page && self.table.page(0) == 0 => {
+                self.on_demand = true;
+                self.table.make_sparse();
+            }
+            AccessMode::MTT if self.grant.length != 0 => {
+                let page_size = 1 << self.page_shift;
+                let (span, contiguous) =
+                    self.table.survey_pages(self.grant.pages(self.page_shift), page_size);
+                let first = span.start + self.grant.start % page_size;
+                self.span = if contiguous { first..first + self.grant.length } else { span };
+                self.flat = contiguous;
+            }
+            AccessMode::KLM => self.table.index_pieces(),
+            _ => {}
+        }
+    }
+
+    fn set_free(&mut self) {
+        (self.free, self.on_demand, self.damage) = (true, false, None);
+        // Its pages are about to be unpinned. A list of pieces stays, as on a card.
+        if self.mode != AccessMode::KLM {
+            self.table.clear();
+        }
+    }
+}

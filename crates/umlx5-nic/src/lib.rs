@@ -1,0 +1,27 @@
+//! A ConnectX card in software.
+//!
+//! A [`Card`] is one open device on a fabric, reached through [`umlx5_hw::Hca`] alone. It refuses
+//! what silicon refuses, and every refusal is a typed value first ([`Refusal`], [`Fault`]) and a
+//! status or syndrome only at the edge.
+//!
+//! All state lives in one `Engine` behind one lock. Whoever posts or polls runs it; a thread that
+//! otherwise sleeps runs it for a program that does neither.
+
+mod card;
+mod command;
+mod cq;
+mod engine;
+mod fault;
+mod key;
+mod memory;
+pub mod model;
+mod neighbour;
+mod qp;
+mod thread;
+mod transport;
+mod watch;
+
+pub use card::{Answerer, Card, OpenError};
+pub use command::Refusal;
+pub use fault::{Fault, Inaccessible, KeyFault, UmrFault, WqeFault};
+pub use key::MemoryChange;

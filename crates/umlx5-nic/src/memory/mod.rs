@@ -1,0 +1,7 @@
+//! The program's memory, as the card sees it: checking a range, and moving its bytes.
+
+mod maps;
+mod pieces;
+
+pub(crate) use maps::Maps;
+pub(crate) use pieces::{Care, Piece, Pieces};

@@ -1,0 +1,196 @@
+//! The card's DMA: every byte of registered memory that it touches, it touches here.
+//!
+//! A [`Piece`] comes from a live key, under the engine's lock. A key is freed, and an unmap is
+//! reported, under that same lock, so a plain piece is valid for as long as it exists. Memory that
+//! carries no such promise is copied by the kernel, which reports what would have been a crash.
+
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::{ptr, slice};
+
+use umlx5_fabric::{Guard, Interrupted, Payload, Room};
+
+use super::maps::populate;
+use crate::Inaccessible;
+
+/// What can be assumed of a piece of memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Care {
+    /// It is mapped as it was when it was pinned.
+    Plain,
+    /// It is pinned, but the program has since taken rights from its pages. A card would not notice.
+    Protected,
+    /// It is not pinned. Whatever is mapped there now counts, with the rights that it has now.
+    Unpinned,
+}
+
+/// Contiguous bytes of this process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Piece {
+    pub(crate) address: usize,
+    pub(crate) length: usize,
+    pub(crate) care: Care,
+}
+
+/// Where the bytes of one packet lie, in order.
+#[derive(Default)]
+pub(crate) struct Pieces(Vec<Piece>);
+
+impl Pieces {
+    #[inline]
+    pub(crate) fn clear(&mut self) {
+        self.0.clear();
+    }
+
+    /// Adds a piece, which must stay as its `care` says until the list is cleared or last used.
+    #[inline]
+    pub(crate) fn push(&mut self, piece: Piece) {
+        match self.0.last_mut() {
+            Some(last)
+                if last.address + last.length == piece.address && last.care == piece.care =>
+            {
+                last.length += piece.length;
+            }
+            _ => self.0.push(piece),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn as_slice(&self) -> &[Piece] {
+        &self.0
+    }
+
+    /// Copies the pieces into a packet.
+    #[inline]
+    pub(crate) fn gather(&self, mut room: Room<'_>) -> Result<(), Inaccessible> {
+        for piece in &self.0 {
+            // SAFETY: a plain piece is readable, and the room has a place for every piece.
+            unsafe {
+                match piece.care {
+                    Care::Plain => room.append(piece.address, piece.length),
+                    _ => piece.exchange(room.take(piece.length), false)?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Copies the pieces into `bytes`, which is as long as they are.
+    pub(crate) fn read(&self, mut bytes: &mut [u8]) -> Result<(), Inaccessible> {
+        for piece in &self.0 {
+            let part = bytes.split_off_mut(..piece.length).expect("as long as the pieces");
+            let target = part.as_mut_ptr();
+            // SAFETY: a plain piece is readable, and `part` is as long.
+            unsafe {
+                match piece.care {
+                    Care::Plain => {
+                        target.copy_from(ptr::with_exposed_provenance(piece.address), piece.length);
+                    }
+                    _ => piece.exchange(target.expose_provenance(), false)?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// [`Self::scatter`] with nothing to interrupt it.
+    #[inline]
+    pub(crate) fn write(&self, payload: Payload) -> Result<(), Inaccessible> {
+        self.scatter(payload, Guard::none()).map(drop)
+    }
+
+    /// Copies a packet's payload, which is as long as the pieces, into them while `guard` holds.
+    #[inline]
+    pub(crate) fn scatter(
+        &self,
+        payload: Payload,
+        guard: Guard<'_>,
+    ) -> Result<Result<(), Interrupted>, Inaccessible> {
+        let mut done = 0;
+        for piece in &self.0 {
+            assert!(piece.length <= payload.length - done);
+            // SAFETY: a plain piece is writable, and the payload has this many bytes left.
+            let copied = unsafe {
+                match piece.care {
+                    Care::Plain => guard.copy(piece.address, payload.address + done, piece.length),
+                    _ => Ok(piece.exchange(payload.address + done, true)?),
+                }
+            };
+            if copied.is_err() {
+                return Ok(copied);
+            }
+            done += piece.length;
+        }
+        Ok(Ok(()))
+    }
+
+    /// Replaces the word that the pieces make up with what `change` makes of it, and returns the old
+    /// one. Where the word is whole and pinned, that is atomic for the program's threads too.
+    pub(crate) fn update(&self, change: impl Fn(u64) -> u64) -> Result<u64, Inaccessible> {
+        if let [Piece { address, length: 8, care: Care::Plain }] = self.0[..]
+            && address.is_multiple_of(8)
+        {
+            // SAFETY: the word is aligned and writable.
+            let word = unsafe { AtomicU64::from_ptr(ptr::with_exposed_provenance_mut(address)) };
+            return Ok(word.update(Ordering::SeqCst, Ordering::SeqCst, change));
+        }
+        let mut old = [0; 8];
+        self.read(&mut old)?;
+        let new = change(u64::from_ne_bytes(old)).to_ne_bytes();
+        let payload = Payload { address: new.as_ptr().expose_provenance(), length: new.len() };
+        self.write(payload).map(|()| u64::from_ne_bytes(old))
+    }
+}
+
+impl Piece {
+    /// Bytes of the card's own, such as inline data.
+    pub(crate) fn of(bytes: &[u8]) -> Self {
+        Self { address: bytes.as_ptr().expose_provenance(), length: bytes.len(), care: Care::Plain }
+    }
+
+    /// The bytes of a packet.
+    pub(crate) fn in_link(payload: Payload) -> Self {
+        Self { address: payload.address, length: payload.length, care: Care::Plain }
+    }
+
+    /// Has the kernel copy the piece to or from `buffer`.
+    ///
+    /// # Safety
+    /// `buffer` must be as long as the piece, and the caller's to read or write.
+    #[cold]
+    unsafe fn exchange(&self, buffer: usize, write: bool) -> Result<(), Inaccessible> {
+        let iovec = |address| libc::iovec {
+            iov_base: ptr::with_exposed_provenance_mut(address),
+            iov_len: self.length,
+        };
+        let (local, remote) = (iovec(buffer), iovec(self.address));
+        let call = if write { libc::process_vm_writev } else { libc::process_vm_readv };
+        // SAFETY: the kernel checks the piece, and the caller vouches for the buffer.
+        let copied = unsafe { call(libc::getpid(), &raw const local, 1, &raw const remote, 1, 0) };
+        if usize::try_from(copied) == Ok(self.length) {
+            return Ok(());
+        }
+        // The file works where those calls are denied. It overrides page rights, as a card would
+        // for pinned pages, so unpinned ones must prove theirs first.
+        let range = self.address..self.address.saturating_add(self.length);
+        let allowed = self.care == Care::Protected || populate(range, write);
+        let open = || File::options().read(true).write(true).open("/proc/self/mem").ok();
+        let copied = allowed.then(open).flatten().and_then(|memory| {
+            let (buffer, offset) = (local.iov_base.cast::<u8>(), self.address as u64);
+            // SAFETY: the caller vouches for the buffer.
+            unsafe {
+                match write {
+                    true => memory.write_all_at(slice::from_raw_parts(buffer, self.length), offset),
+                    false => {
+                        memory.read_exact_at(slice::from_raw_parts_mut(buffer, self.length), offset)
+                    }
+                }
+            }
+            .ok()
+        });
+        copied.ok_or(Inaccessible(self.address))
+    }
+}

@@ -1,0 +1,119 @@
+//! The thread that runs the engine for a program that is not polling.
+//!
+//! While the program polls, the thread only checks now and then that it still does. Otherwise it
+//! sleeps until a peer wakes it. It stays up between packets only during a stream, and then briefly:
+//! on a small machine, every moment that it spins is taken from the program.
+
+use std::io;
+use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use crate::card::Shared;
+use crate::engine::{Engine, Runner};
+
+/// How soon it is noticed that a program has stopped polling.
+const COVERED_NAP: Duration = Duration::from_millis(1);
+/// How many packets since waking make a stream, and how long a gap ends it.
+const STREAM: usize = 4;
+const LINGER: Duration = Duration::from_micros(50);
+/// Looking at a ring takes its next line from the writer, so a stream is given time to get ahead.
+const BREATH: Duration = Duration::from_micros(1);
+
+/// Tells the thread whether the program is polling. Lost counts do no harm.
+#[derive(Default)]
+pub(crate) struct Polls(AtomicI32);
+
+impl Polls {
+    #[inline]
+    pub(crate) fn count(&self) {
+        self.0.store(self.0.load(Ordering::Relaxed).saturating_add(1), Ordering::Relaxed);
+    }
+
+    /// A program that arms a CQ polls a few more times, and then blocks.
+    pub(crate) fn expect_sleep(&self) {
+        self.0.store(-32, Ordering::Relaxed);
+    }
+
+    /// Whether it has polled since the last call.
+    fn take(&self) -> bool {
+        self.0
+            .try_update(Ordering::SeqCst, Ordering::SeqCst, |polls| (polls > 0).then_some(0))
+            .is_ok()
+    }
+
+    fn is_sleep_expected(&self) -> bool {
+        self.0.load(Ordering::SeqCst) < 0
+    }
+}
+
+/// Starts the thread, and returns once peers can tell that the member lives.
+pub(crate) fn start(shared: &Arc<Shared>) -> io::Result<JoinHandle<()>> {
+    let (shared, (started, has_started)) = (shared.clone(), mpsc::sync_channel(1));
+    let thread = umlx5_hw::spawn_quiet("umlx5-card", move || {
+        let _life = shared.member.live();
+        let _ = started.send(());
+        prefer_short_turns();
+        while !shared.closing.load(Ordering::SeqCst) {
+            if let Some(answerer) = shared.answerer.get() {
+                shared.member.answer(answerer);
+            }
+            turn(&shared);
+        }
+    })?;
+    has_started.recv().map_err(io::Error::other)?;
+    Ok(thread)
+}
+
+fn pass_and_tick(engine: &mut Engine) -> (usize, Duration) {
+    (engine.pass(Runner::Thread), engine.tick(Instant::now()))
+}
+
+/// Does what there is to do, and sleeps.
+fn turn(shared: &Shared) {
+    let attention = shared.member.attention();
+    let closing = || shared.closing.load(Ordering::SeqCst);
+    if shared.polls.take() {
+        let nap =
+            shared.try_run(pass_and_tick).map_or(COVERED_NAP, |(_, nap)| nap.min(COVERED_NAP));
+        return attention.sleep(true, nap, || closing() || shared.polls.is_sleep_expected());
+    }
+    let (mut moved, mut last_work) = (0, Instant::now());
+    let nap = loop {
+        let (now_moved, nap) = shared.run(pass_and_tick);
+        let now = Instant::now();
+        if now_moved != 0 {
+            (moved, last_work) = (moved + now_moved, now);
+        } else if moved < STREAM || now - last_work > LINGER {
+            break nap;
+        } else {
+            std::thread::yield_now();
+        }
+        while moved >= STREAM && now_moved < STREAM && now.elapsed() < BREATH {
+            std::hint::spin_loop();
+        }
+        if closing() || shared.polls.0.load(Ordering::Relaxed) > 0 || shared.member.is_asked() {
+            return;
+        }
+    };
+    attention.sleep(false, nap, || {
+        let (moved, new_nap) = shared.run(pass_and_tick);
+        closing() || moved != 0 || new_nap < nap / 2
+    });
+}
+
+/// Asks Linux 6.12 and later for short time slices, which lets the thread interrupt a program that
+/// spins as soon as it is woken. It needs no privilege, and older kernels ignore it.
+#[allow(unsafe_code)]
+fn prefer_short_turns() {
+    // SAFETY: both calls take a `sched_attr` of the stated size, and concern this thread only.
+    unsafe {
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        let size = size_of_val(&attributes);
+        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) == 0 {
+            attributes.sched_runtime = 100_000;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
+    }
+}

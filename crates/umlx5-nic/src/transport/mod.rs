@@ -1,0 +1,24 @@
+//! The reliable connected transport.
+//!
+//! A request travels in one of two ways. As packets on a link, it is carried out by the peer's engine
+//! ([`requester`], [`responder`], [`replies`]). A lone write or read is instead copied straight into
+//! or out of the peer by the requester ([`direct`]), which is quicker than waking a thread. The direct
+//! way is taken only while the queue pair has nothing on the link, which keeps everything in order.
+
+mod direct;
+mod pace;
+mod packet;
+mod paging;
+mod replies;
+mod requester;
+mod responder;
+mod retry;
+mod wqe;
+
+pub(crate) use direct::{Lookouts, QpNotice};
+pub(crate) use pace::Pace;
+pub(crate) use packet::{halves, join};
+pub(crate) use paging::Paging;
+pub(crate) use replies::Sent;
+pub(crate) use retry::Retry;
+pub(crate) use wqe::WqeBuffer;

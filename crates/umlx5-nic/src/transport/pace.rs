@@ -1,0 +1,111 @@
+//! Which way a write or read should travel while its link is empty.
+//!
+//! A direct copy costs a system call, and needs nothing of the peer. The link is fifteen times cheaper
+//! for a small message and keeps two cores busy for a large one, but may have to wake a thread. So a
+//! program that waits for each request gets direct copies, and one that streams gets the link.
+
+use std::time::{Duration, Instant};
+
+/// The weight of traffic that counts as a stream. A request weighs one, and one more per 64 KiB.
+const STREAM: usize = 8;
+/// No peer can have answered a request in less, so the next one did not wait for that.
+const BACK_TO_BACK: Duration = Duration::from_nanos(400);
+/// A lone request of this size repays the waking of a thread.
+pub(super) const MAX_DIRECT: usize = 2 << 20;
+
+fn weight(length: usize) -> usize {
+    1 + (length >> 16)
+}
+
+/// The recent traffic to one neighbour.
+#[derive(Default)]
+pub(crate) struct Pace {
+    /// The weight of the direct copies that followed each other with no pause.
+    run: usize,
+    /// When the last of them ended, if the program may be running ahead.
+    ended: Option<Instant>,
+    timing: bool,
+    /// The weight of what has gone on the link since it was last found empty.
+    burst: usize,
+    /// The burst held more than writes and reads, so the peer's engine is needed anyway.
+    conversing: bool,
+    /// The last direct copy was signalled.
+    signalled: bool,
+}
+
+/// What the choice depends on, each asked for only if it is needed.
+pub(super) struct Signs<P, C, N> {
+    pub(super) peer_polls: P,
+    /// Whether the program has consumed every completion.
+    pub(super) caught_up: C,
+    pub(super) now: N,
+}
+
+impl Pace {
+    #[inline]
+    pub(super) fn prefers_direct(
+        &mut self,
+        length: usize,
+        signs: Signs<impl FnOnce() -> bool, impl FnOnce() -> bool, impl FnOnce() -> Instant>,
+    ) -> bool {
+        let (burst, conversing) =
+            (std::mem::take(&mut self.burst), std::mem::take(&mut self.conversing));
+        if burst >= STREAM || length > MAX_DIRECT || conversing && (signs.peer_polls)() {
+            return false;
+        }
+        self.timing = !(self.signalled && (signs.caught_up)());
+        let ended = self.ended.take().filter(|_| self.timing);
+        if ended.is_none_or(|ended| (signs.now)() - ended >= BACK_TO_BACK) {
+            self.run = 0;
+        }
+        self.run < STREAM
+    }
+
+    #[inline]
+    pub(super) fn copied(&mut self, length: usize, signalled: bool, now: impl FnOnce() -> Instant) {
+        (self.run, self.signalled) = (self.run + weight(length), signalled);
+        self.ended = self.timing.then(now);
+    }
+
+    #[inline]
+    pub(super) fn sent(&mut self, length: usize, plain_copy: bool) {
+        self.burst += weight(length);
+        self.conversing |= !plain_copy;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Posts `count` writes `gap` apart, and returns how many went direct before the first did not.
+    fn direct_run(pace: &mut Pace, count: usize, length: usize, gap: u64, waits: bool) -> usize {
+        let mut now = Instant::now();
+        let goes_direct = |_: &usize| {
+            now += Duration::from_nanos(gap);
+            let signs = Signs { peer_polls: || false, caught_up: || waits, now: || now };
+            pace.prefers_direct(length, signs) && {
+                pace.copied(length, waits, || now);
+                true
+            }
+        };
+        (0..count).take_while(goes_direct).count()
+    }
+
+    #[test]
+    fn a_program_that_waits_stays_direct() {
+        assert_eq!(direct_run(&mut Pace::default(), 100, 8, 50, true), 100);
+        assert_eq!(direct_run(&mut Pace::default(), 100, 8, 1500, false), 100);
+    }
+
+    #[test]
+    fn a_stream_moves_to_the_link_and_a_lull_ends_that() {
+        assert_eq!(direct_run(&mut Pace::default(), 100, 1 << 20, 50, false), 1);
+        let mut pace = Pace::default();
+        assert_eq!(direct_run(&mut pace, 100, 8, 50, false), STREAM);
+        (0..100).for_each(|_| pace.sent(8, true));
+        assert_eq!(direct_run(&mut pace, 100, 8, 50, true), 0);
+        pace.sent(8, true);
+        assert_eq!(direct_run(&mut pace, 100, 8, 50, true), 100);
+    }
+}

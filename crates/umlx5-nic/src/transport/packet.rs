@@ -1,0 +1,144 @@
+//! What travels on a link.
+//!
+//! A message is cut into packets of [`MAX_PAYLOAD`] bytes, and a read is asked for in pieces of that
+//! size, so that the responder keeps nothing between them. Sequence numbers count these packets, from
+//! the PSN that the program chose.
+
+use umlx5_fabric::{Header, MAX_PAYLOAD};
+use umlx5_hw::cq::Syndrome;
+use umlx5_hw::wqe::Opcode;
+use umlx5_hw::{Mkey, Qpn};
+
+#[inline]
+pub(crate) fn join(low: u32, high: u32) -> u64 {
+    u64::from(low) | u64::from(high) << 32
+}
+
+#[inline]
+#[expect(clippy::cast_possible_truncation, reason = "each half is 32 bits")]
+pub(crate) fn halves(word: u64) -> (u32, u32) {
+    (word as u32, (word >> 32) as u32)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Packet {
+    pub(super) opcode: Opcode,
+    pub(super) solicited: bool,
+    pub(super) to: Qpn,
+    pub(super) from: Qpn,
+    pub(super) sequence: u32,
+    /// The bytes of the message from this packet on. The first packet thus tells them all.
+    pub(super) remaining: usize,
+    pub(super) immediate: u32,
+    pub(super) key: Mkey,
+    /// The I/O address of this packet's first byte.
+    pub(super) address: usize,
+}
+
+impl Packet {
+    /// The bytes of the message that this packet moves.
+    #[inline]
+    pub(super) fn length(&self) -> usize {
+        self.remaining.min(MAX_PAYLOAD)
+    }
+
+    #[inline]
+    pub(super) fn is_last(&self) -> bool {
+        self.remaining <= MAX_PAYLOAD
+    }
+
+    #[inline]
+    pub(super) fn encode(&self) -> Header {
+        [
+            join(
+                self.to.0 << 8 | u32::from(self.opcode.0),
+                self.from.0 << 8 | u32::from(self.solicited),
+            ),
+            u64::from(self.sequence) | (self.remaining as u64) << 32,
+            join(self.immediate, self.key.0),
+            self.address as u64,
+        ]
+    }
+
+    #[inline]
+    pub(super) fn decode(header: Header) -> Self {
+        let [(to, from), (sequence, remaining), (immediate, key), _] = header.map(halves);
+        Self {
+            opcode: Opcode(to.to_le_bytes()[0]),
+            solicited: from & 1 != 0,
+            to: Qpn(to >> 8),
+            from: Qpn(from >> 8),
+            sequence,
+            remaining: remaining as usize,
+            immediate,
+            key: Mkey(key),
+            address: header[3].try_into().unwrap_or(0),
+        }
+    }
+}
+
+/// What became of a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Verdict {
+    Done,
+    /// No queue pair expected it. On a wire the requester would hear nothing.
+    Dropped,
+    /// No receive WQE was posted. It carries the code of the time to wait.
+    NotReady(u8),
+    /// The responder has failed, with this to say.
+    Refused(Syndrome),
+    /// The requester carried it out itself, because the responder was stopped.
+    Rescued,
+}
+
+impl Verdict {
+    #[inline]
+    pub(super) fn encode(self) -> u32 {
+        let (kind, detail) = match self {
+            Self::Done => (0, 0),
+            Self::Dropped => (1, 0),
+            Self::NotReady(timer) => (2, timer),
+            Self::Refused(syndrome) => (3, syndrome.0),
+            Self::Rescued => (4, 0),
+        };
+        u32::from_le_bytes([kind, detail, 0, 0])
+    }
+
+    #[inline]
+    pub(super) fn decode(word: u32) -> Self {
+        match word.to_le_bytes() {
+            [0, ..] => Self::Done,
+            [2, timer, ..] => Self::NotReady(timer),
+            [3, syndrome, ..] => Self::Refused(Syndrome(syndrome)),
+            [4, ..] => Self::Rescued,
+            _ => Self::Dropped,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn packets_and_verdicts_survive_the_link() {
+        let packet = Packet {
+            opcode: Opcode::WRITE_IMMEDIATE,
+            solicited: true,
+            to: Qpn(0xff_fffe),
+            from: Qpn(0x80_0001),
+            sequence: u32::MAX,
+            remaining: 1 << 30,
+            immediate: 0xdead_beef,
+            key: Mkey(0xffff_ff01),
+            address: usize::MAX - 1,
+        };
+        assert_eq!(Packet::decode(packet.encode()), packet);
+        let refused = Verdict::Refused(Syndrome::REMOTE_ACCESS);
+        for verdict in
+            [Verdict::Done, Verdict::Dropped, Verdict::NotReady(31), refused, Verdict::Rescued]
+        {
+            assert_eq!(Verdict::decode(verdict.encode()), verdict);
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! What a requester does with the replies to its packets: complete, go back, or fail.
+//!
+//! A link answers in order, so completions are in order too. After a setback the queue pair starts a
+//! new attempt from that packet; the responder drops what followed it, and those replies are ignored.
+
+use std::time::Instant;
+
+use umlx5_fabric::Payload;
+use umlx5_hw::Qpn;
+use umlx5_hw::mkey::Rights;
+
+use super::packet::{Packet, Verdict};
+use super::retry::Setback;
+use crate::Fault;
+use crate::engine::{Engine, Scratch};
+use crate::key::Keys;
+use crate::qp::{Blame, Position, Qp};
+
+/// A packet whose reply has not been collected.
+#[derive(Clone, Copy)]
+pub(crate) struct Sent {
+    pub(super) packet: Packet,
+    pub(super) attempt: u64,
+    pub(super) position: Position,
+    pub(super) blocks: u16,
+    pub(super) signalled: bool,
+}
+
+impl Sent {
+    /// No queue pair is ever in this attempt while it can send.
+    pub(super) const SETTLED: u64 = u64::MAX;
+
+    /// Sets the scratch pieces to where the data that this packet fetches is to land.
+    pub(super) fn locate(&self, qp: &Qp, keys: &Keys, scratch: &mut Scratch) -> Result<(), Fault> {
+        let message = scratch.wqe.fetch_send(qp, self.position.wqe)?.message()?;
+        let (skip, length) = (self.position.offset, self.packet.length());
+        if message.length != skip + self.packet.remaining {
+            return Err(crate::WqeFault::Truncated.into());
+        }
+        message.local.locate(
+            skip,
+            length,
+            keys,
+            qp.access(Rights::LOCAL_WRITE),
+            &mut scratch.pieces,
+        )
+    }
+}
+
+impl Engine {
+    /// Acts on the replies that a neighbour is known to have given, and returns how many there were.
+    #[inline]
+    pub(crate) fn collect(&mut self, index: usize) -> usize {
+        let mut count = 0;
+        while let Some((sent, reply)) = self.neighbours[index].next_reply() {
+            if self.is_awaited(&sent) {
+                match Verdict::decode(reply.verdict) {
+                    Verdict::Done if sent.packet.opcode.fetches() => {
+                        self.land(&sent, reply.payload)
+                    }
+                    Verdict::Done => self.acknowledged(&sent),
+                    Verdict::Dropped | Verdict::Rescued => self.lost(&sent),
+                    Verdict::NotReady(code) => {
+                        self.set_back(sent.packet.from, sent.position, Setback::NotReady(code))
+                    }
+                    Verdict::Refused(syndrome) => self.fail_sent(&sent, Fault::Refused(syndrome)),
+                }
+            }
+            self.neighbours[index].release(sent.packet.opcode.fetches());
+            count += 1;
+        }
+        count
+    }
+
+    /// Collects what the peer of `qpn` has answered so far.
+    pub(crate) fn collect_for(&mut self, qpn: Qpn) {
+        if let Some(index) = self.qps.get(qpn.0).and_then(|qp| self.neighbours.known_route(qp)) {
+            self.neighbours[index].refresh();
+            self.exchange_replies(index);
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_awaited(&self, sent: &Sent) -> bool {
+        self.qps.get(sent.packet.from.0).is_some_and(|qp| qp.send.state.attempt == sent.attempt)
+    }
+
+    fn land(&mut self, sent: &Sent, payload: Payload) {
+        let Some(qp) = self.qps.get(sent.packet.from.0) else { return };
+        let scratch = &mut self.scratch;
+        let located = match payload.length == sent.packet.length() {
+            true => sent.locate(qp, &self.core.keys, scratch),
+            false => Err(Fault::BadPacket),
+        };
+        match located.and_then(|()| scratch.pieces.write(payload).map_err(Fault::LocalMemory)) {
+            Ok(()) => self.acknowledged(sent),
+            Err(fault) => self.fail_sent(sent, fault),
+        }
+    }
+
+    fn fail_sent(&mut self, sent: &Sent, fault: Fault) {
+        self.fail(sent.packet.from, Blame::Send(sent.position.wqe), fault);
+    }
+
+    #[inline]
+    pub(super) fn acknowledged(&mut self, sent: &Sent) {
+        let (packet, wqe) = (&sent.packet, sent.position.wqe);
+        let Some(qp) = self.qps.get_mut(packet.from.0) else { return };
+        if packet.is_last() && sent.signalled {
+            let length = sent.position.offset + packet.remaining;
+            qp.complete_send(wqe, packet.opcode, length, &mut self.core.reports);
+        }
+        let send = &mut qp.send.state;
+        send.retry.succeeded();
+        send.in_flight -= 1;
+        send.fetches_in_flight -= u32::from(packet.opcode.fetches());
+        send.oldest = match (send.in_flight, packet.is_last()) {
+            (0, _) => send.next.wqe,
+            (_, true) => wqe.wrapping_add(sent.blocks),
+            (_, false) => wqe,
+        };
+        if send.stalled
+            && (send.in_flight == 0 || packet.opcode.fetches() && send.fetches_in_flight == 0)
+        {
+            (send.stalled, send.queued) = (false, true);
+            self.runnable.push_back(packet.from);
+        }
+    }
+
+    /// Treats a packet as a wire would that had lost it.
+    pub(crate) fn lost(&mut self, sent: &Sent) {
+        if self.is_awaited(sent) {
+            self.set_back(sent.packet.from, sent.position, Setback::Unanswered);
+        }
+    }
+
+    /// Rewinds a send queue to `position`, to go on from there after a wait.
+    #[cold]
+    pub(super) fn set_back(&mut self, qpn: Qpn, position: Position, setback: Setback) {
+        let attempt = self.next_attempt();
+        let Some(qp) = self.qps.get_mut(qpn.0) else { return };
+        let send = &mut qp.send.state;
+        send.rewound = send.rewound.wrapping_add(send.next.wqe.wrapping_sub(position.wqe));
+        (send.next, send.oldest, send.attempt) = (position, position.wqe, attempt);
+        (send.in_flight, send.fetches_in_flight, send.stalled) = (0, 0, false);
+        if setback == Setback::Unanswered {
+            send.route = None;
+        }
+        if send.retry.suffer(setback, &qp.context, Instant::now()).is_err() {
+            let fault = Fault::NotReady(qp.context.remote_qpn());
+            self.fail(qpn, Blame::Send(position.wqe), fault);
+        } else if let Some(deadline) = send.retry.deadline() {
+            self.timers.insert((deadline, qpn));
+            self.wants_thread = true;
+        }
+    }
+
+    /// Ends the waits that have run out by `now`.
+    pub(crate) fn expire_timers(&mut self, now: Instant) {
+        while let Some(&(deadline, qpn)) = self.timers.first().filter(|timer| timer.0 <= now) {
+            self.timers.remove(&(deadline, qpn));
+            let Some(qp) = self.qps.get_mut(qpn.0) else { continue };
+            if qp.send.state.retry.expire(&qp.context).is_err() {
+                let (wqe, peer) = (qp.send.state.next.wqe, qp.context.remote_qpn());
+                self.fail(qpn, Blame::Send(wqe), Fault::Unanswered(peer));
+            } else {
+                self.run_send_queue(qpn);
+            }
+        }
+    }
+}

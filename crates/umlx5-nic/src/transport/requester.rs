@@ -1,0 +1,311 @@
+//! Carrying out a send queue.
+
+use std::time::Instant;
+
+use umlx5_fabric::MAX_PAYLOAD;
+use umlx5_hw::mkey::Rights;
+use umlx5_hw::qp::{QpState, Service};
+use umlx5_hw::wqe::{Opcode, SendFlags};
+use umlx5_hw::{Mkey, Qpn};
+
+use super::pace::{MAX_DIRECT, Signs};
+use super::packet::Packet;
+use super::paging::Side;
+use super::replies::Sent;
+use super::retry::Setback;
+use super::wqe::{Message, Wqe};
+use crate::engine::{Core, Engine, Scratch};
+use crate::key::Umr;
+use crate::memory::{Piece, Pieces};
+use crate::neighbour::{Neighbour, Neighbours};
+use crate::qp::{Blame, Qp, Sending};
+use crate::{Fault, WqeFault};
+
+const ATOMIC_BYTES: usize = 8;
+
+/// Why a send queue stops.
+enum Stop {
+    /// It is empty, or waits for something that will run it again.
+    Idle,
+    /// It needs the replies to its own packets first.
+    Stalled,
+    /// The link to the neighbour with this index is full.
+    Blocked(usize),
+    /// It has had its turn.
+    Yielded,
+    Unreachable,
+}
+
+type Step = Result<Option<Stop>, Fault>;
+
+impl Engine {
+    /// Starts all that can be started of a queue pair's posted work.
+    #[inline]
+    pub(crate) fn run_send_queue(&mut self, qpn: Qpn) {
+        let Some(qp) = self.qps.get_mut(qpn.0) else { return };
+        let send = &qp.send.state;
+        match qp.context.state() {
+            QpState::READY_TO_SEND
+                if !(send.queued || send.retry.is_waiting() || send.paging.is_waiting()) => {}
+            QpState::ERROR => return qp.flush(&mut self.core.reports),
+            _ => return,
+        }
+        let mut requester =
+            Requester { qp, core: &mut self.core, neighbours: &mut self.neighbours };
+        let stop = requester.run(&mut self.scratch);
+        let send = &mut qp.send.state;
+        if let Some((index, _)) = send.route {
+            self.neighbours.announce(index);
+        }
+        send.stalled = matches!(stop, Ok(Stop::Stalled));
+        send.queued = matches!(stop, Ok(Stop::Blocked(_) | Stop::Yielded));
+        let next = send.next;
+        match stop {
+            Ok(Stop::Idle | Stop::Stalled) => {}
+            Ok(Stop::Blocked(index)) => self.neighbours[index].blocked.push_back(qpn),
+            Ok(Stop::Yielded) => self.runnable.push_back(qpn),
+            Ok(Stop::Unreachable) => self.set_back(qpn, next, Setback::Unanswered),
+            Err(fault) => self.fail(qpn, Blame::Send(next.wqe), fault),
+        }
+    }
+}
+
+struct Requester<'a> {
+    qp: &'a mut Qp,
+    core: &'a mut Core,
+    neighbours: &'a mut Neighbours,
+}
+
+impl Requester<'_> {
+    #[inline]
+    fn run(&mut self, scratch: &mut Scratch) -> Result<Stop, Fault> {
+        while self.qp.posted_from(self.qp.send.state.next.wqe) != 0 {
+            match self.step(scratch) {
+                Ok(None) => {}
+                Ok(Some(stop)) => return Ok(stop),
+                // Completions come in order, so the fault is met again once its turn has come.
+                Err(_) if self.qp.send.state.in_flight != 0 => return Ok(Stop::Stalled),
+                Err(fault) => {
+                    let (paging, events) =
+                        (&mut self.qp.send.state.paging, &mut self.core.reports.events);
+                    return paging
+                        .absorb(fault, self.qp.number, Side::Requester, events)
+                        .map(|()| Stop::Idle);
+                }
+            }
+        }
+        Ok(Stop::Idle)
+    }
+
+    /// Carries out a local WQE, or the next part of a message.
+    #[inline]
+    fn step(&mut self, scratch: &mut Scratch) -> Step {
+        let wqe = scratch.wqe.fetch_send(self.qp, self.qp.send.state.next.wqe)?;
+        let (opcode, send) = (wqe.control.opcode(), &self.qp.send.state);
+        if wqe.control.flags().contains(SendFlags::FENCE)
+            && send.next.offset == 0
+            && send.fetches_in_flight != 0
+        {
+            return Ok(Some(Stop::Stalled));
+        }
+        match opcode {
+            Opcode::NOP | Opcode::UMR => {
+                self.run_local(&wqe, &mut scratch.pieces, &mut scratch.table)
+            }
+            _ if self.qp.context.service() != Service::RC => Err(WqeFault::Opcode(opcode).into()),
+            Opcode::SEND
+            | Opcode::SEND_IMMEDIATE
+            | Opcode::SEND_INVALIDATE
+            | Opcode::WRITE
+            | Opcode::WRITE_IMMEDIATE
+            | Opcode::READ => self.transmit(&wqe, &mut scratch.pieces),
+            _ if opcode.is_atomic() && self.core.caps.general.atomic() => {
+                self.transmit(&wqe, &mut scratch.pieces)
+            }
+            _ => Err(WqeFault::Opcode(opcode).into()),
+        }
+    }
+
+    /// An unsignalled, unfenced UMR overtakes packets in flight, so that registering the next
+    /// request's memory does not wait for the last request.
+    fn run_local(&mut self, wqe: &Wqe<'_>, pieces: &mut Pieces, table: &mut Vec<u8>) -> Step {
+        let waits = wqe
+            .control
+            .flags()
+            .intersects(SendFlags::SIGNALLED | SendFlags::SMALL_FENCE | SendFlags::FENCE);
+        if waits && self.qp.send.state.in_flight != 0 {
+            return Ok(Some(Stop::Stalled));
+        }
+        if wqe.control.opcode() == Opcode::UMR && self.qp.send.state.rewound == 0 {
+            let umr = Umr::parse(
+                Mkey(wqe.control.immediate()),
+                wqe.body,
+                self.qp.number,
+                &self.qp.context,
+            )?;
+            self.core.keys.rewrite(&umr, pieces, table)?;
+        }
+        self.finish_here(wqe, 0);
+        Ok(None)
+    }
+
+    /// Ends a WQE that needs no reply.
+    #[inline]
+    fn finish_here(&mut self, wqe: &Wqe<'_>, length: usize) {
+        if wqe.control.flags().contains(SendFlags::SIGNALLED) {
+            self.qp.complete_send(
+                wqe.control.index(),
+                wqe.control.opcode(),
+                length,
+                &mut self.core.reports,
+            );
+        }
+        let send = &mut self.qp.send.state;
+        send.pass(wqe.blocks);
+        if send.in_flight == 0 {
+            send.oldest = send.next.wqe;
+        }
+    }
+
+    #[inline]
+    fn transmit(&mut self, wqe: &Wqe<'_>, pieces: &mut Pieces) -> Step {
+        let (opcode, next) = (wqe.control.opcode(), self.qp.send.state.next);
+        let message = wqe.message()?;
+        let limit =
+            if opcode.is_atomic() { ATOMIC_BYTES } else { 1 << self.qp.context.log_max_message() };
+        if message.length > limit || opcode.is_atomic() && message.length != limit {
+            return Err(Fault::TooLong { length: message.length, limit });
+        }
+        let access =
+            self.qp.access(if opcode.fetches() { Rights::LOCAL_WRITE } else { Rights::LOCAL_READ });
+        let packet = Packet {
+            opcode,
+            solicited: wqe.control.flags().contains(SendFlags::SOLICITED),
+            to: self.qp.context.remote_qpn(),
+            from: self.qp.number,
+            sequence: next.sequence,
+            remaining: message.length.checked_sub(next.offset).ok_or(WqeFault::Truncated)?,
+            immediate: wqe.control.immediate(),
+            key: message.remote.key(),
+            address: message.remote.address().wrapping_add(next.offset),
+        };
+        if next.offset == 0 && message.length > MAX_PAYLOAD {
+            message.local.check(message.length, &self.core.keys, access)?;
+        }
+        // A read's memory is found now too, so that it is paged in before the reply comes.
+        message.local.locate(next.offset, packet.length(), &self.core.keys, access, pieces)?;
+
+        let Some(index) = self.neighbours.route(self.qp, self.core)? else {
+            return Ok(Some(if self.qp.send.state.in_flight == 0 {
+                Stop::Unreachable
+            } else {
+                Stop::Stalled
+            }));
+        };
+        if opcode.is_plain_copy() && self.goes_direct(index, packet.remaining) {
+            let length = packet.remaining.min(MAX_DIRECT);
+            if length > packet.length() {
+                message.local.locate(next.offset, length, &self.core.keys, access, pieces)?;
+            }
+            if self.core.copy_direct(&mut self.neighbours[index], self.qp, &packet, pieces).is_ok()
+            {
+                return Ok(self.copied(index, wqe, &message, length));
+            }
+            message.local.locate(next.offset, packet.length(), &self.core.keys, access, pieces)?;
+        }
+        self.send_packet(index, wqe, &message, packet, pieces)
+    }
+
+    #[inline]
+    fn goes_direct(&mut self, index: usize, length: usize) -> bool {
+        let Neighbour { peer, door, sent, pace, unresponsive, .. } = &mut self.neighbours[index];
+        if self.qp.send.state.in_flight != 0 || !door.is_open() {
+            return false;
+        }
+        let signs = Signs {
+            peer_polls: || peer.attention().is_covered(),
+            caught_up: || self.core.reports.is_drained(self.qp.send.cq),
+            now: Instant::now,
+        };
+        *unresponsive || sent.is_empty() && pace.prefers_direct(length, signs)
+    }
+
+    #[inline]
+    fn copied(
+        &mut self,
+        index: usize,
+        wqe: &Wqe<'_>,
+        message: &Message<'_>,
+        length: usize,
+    ) -> Option<Stop> {
+        let send = &mut self.qp.send.state;
+        send.retry.succeeded();
+        send.next.offset += length;
+        if send.next.offset < message.length {
+            return Some(Stop::Yielded);
+        }
+        self.finish_here(wqe, message.length);
+        let neighbour = &mut self.neighbours[index];
+        neighbour.pace.copied(
+            length,
+            wqe.control.flags().contains(SendFlags::SIGNALLED),
+            Instant::now,
+        );
+        // A program that now spins on its memory would keep the peer from answering for a time slice.
+        self.core.should_yield |= wqe.control.opcode() == Opcode::WRITE
+            && self.core.member.shares_processor_with(&neighbour.peer);
+        None
+    }
+
+    #[inline]
+    fn send_packet(
+        &mut self,
+        index: usize,
+        wqe: &Wqe<'_>,
+        message: &Message<'_>,
+        packet: Packet,
+        pieces: &mut Pieces,
+    ) -> Step {
+        let fetches = packet.opcode.fetches();
+        if fetches {
+            pieces.clear();
+            pieces.push(Piece::of(message.operands));
+        }
+        let carried = if fetches { message.operands.len() } else { packet.length() };
+        let neighbour = &mut self.neighbours[index];
+        let Some(room) =
+            neighbour.outbound(&self.core.member)?.reserve(&self.core.member, carried)?
+        else {
+            return Ok(Some(Stop::Blocked(index)));
+        };
+        pieces.gather(room).map_err(Fault::LocalMemory)?;
+
+        let send = &mut self.qp.send.state;
+        let signalled = wqe.control.flags().contains(SendFlags::SIGNALLED);
+        let sent = Sent {
+            packet,
+            attempt: send.attempt,
+            position: send.next,
+            blocks: wqe.blocks,
+            signalled,
+        };
+        neighbour.pace.sent(packet.length(), packet.opcode.is_plain_copy());
+        neighbour.send(packet.encode(), sent);
+        send.in_flight += 1;
+        send.fetches_in_flight += u32::from(fetches);
+        send.next.sequence = send.next.sequence.wrapping_add(1);
+        send.next.offset += packet.length();
+        if packet.is_last() {
+            send.pass(wqe.blocks);
+        }
+        Ok(None)
+    }
+}
+
+impl Sending {
+    #[inline]
+    fn pass(&mut self, blocks: u16) {
+        (self.next.wqe, self.next.offset) = (self.next.wqe.wrapping_add(blocks), 0);
+        self.rewound = self.rewound.saturating_sub(blocks);
+    }
+}
