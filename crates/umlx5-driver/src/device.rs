@@ -1,0 +1,164 @@
+//! An open device, and its protection domains.
+
+#![allow(unsafe_code)]
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
+
+use umlx5_hw::caps::{HcaCaps, HostCaps, PortContext};
+use umlx5_hw::command::{Command, ObjectIn, QueryPortIn};
+use umlx5_hw::{Hca, Mkey, Pdn};
+use zerocopy::IntoBytes;
+
+use crate::Error;
+use crate::cache::{KeyCache, Kind, Profile};
+use crate::firmware::{Answer, Firmware, Object};
+use crate::key::Key;
+use crate::region::Pager;
+use crate::umr::UmrQueue;
+
+/// The driver of one card. Dropping it, after everything made from it, leaves nothing on the card.
+pub struct Device {
+    pub(crate) pager: Pager,
+    pub(crate) cache: Arc<KeyCache>,
+    refiller: Option<JoinHandle<()>>,
+    pub(crate) umr: UmrQueue,
+    /// The card names pinned memory by handle, so regions are indirect keys.
+    pub(crate) by_handle: bool,
+    pub(crate) registered_pages: Arc<AtomicUsize>,
+    pub(crate) firmware: Arc<Firmware>,
+}
+
+impl Device {
+    /// Starts the driver on `hca`. The cache fills to `profile` in the background.
+    pub fn open(hca: Arc<dyn Hca>, profile: Profile) -> Result<Arc<Self>, Error> {
+        let firmware = Firmware::open(hca)?;
+        let umr = UmrQueue::new(&firmware)?;
+        let by_handle = umr.pins_by_handle();
+        let usual = Kind { indirect: by_handle, atomic: false };
+        let cache = Arc::new(KeyCache::new(&firmware, umr.pd(), usual, profile));
+        let worker = cache.clone();
+        let refiller = umlx5_hw::spawn_quiet("umlx5-cache", move || worker.work());
+        let refiller = Some(refiller.map_err(|error| Error::Thread(error.kind()))?);
+        let (pager, registered_pages) = (Pager::default(), Arc::default());
+        Ok(Arc::new(Self { pager, cache, refiller, umr, by_handle, registered_pages, firmware }))
+    }
+
+    /// The card, for ringing doorbells, arming and making progress.
+    #[inline]
+    pub fn hca(&self) -> &dyn Hca {
+        &*self.firmware.hca
+    }
+
+    /// What the card can do.
+    pub fn caps(&self) -> &HcaCaps {
+        &self.firmware.caps
+    }
+
+    /// What else it can do.
+    pub fn host_caps(&self) -> &HostCaps {
+        &self.firmware.host
+    }
+
+    /// Copies page `op_mod` of the capabilities to `answer`, as the firmware gives it.
+    pub fn query_capabilities(&self, op_mod: u16, answer: &mut [u8]) -> Result<(), Error> {
+        let query = ObjectIn::new().with_command(Command::QUERY_HCA_CAP).with_op_mod(op_mod);
+        // SAFETY: the command names no memory.
+        unsafe { self.firmware.execute(query.as_bytes(), answer) }
+    }
+
+    /// The state of a port, counted from one.
+    pub fn query_port(&self, port: u8) -> Result<PortContext, Error> {
+        if !(1..=self.caps().num_ports()).contains(&port) {
+            return Err(Error::Invalid { what: "the port", value: port.into() });
+        }
+        let query =
+            QueryPortIn::new().with_command(Command::QUERY_HCA_VPORT_CONTEXT).with_port(port);
+        self.firmware.call(&query).map(|answer: Answer<PortContext>| answer.1)
+    }
+
+    /// The cache of keys.
+    pub fn cache(&self) -> &KeyCache {
+        &self.cache
+    }
+
+    /// How many firmware commands the driver has issued. The cache exists to keep this low.
+    pub fn commands(&self) -> u64 {
+        self.firmware.commands()
+    }
+
+    /// How many 4 KiB pages are pinned for regions, counting a page once for each.
+    pub fn registered_pages(&self) -> usize {
+        self.registered_pages.load(Ordering::Relaxed)
+    }
+
+    /// Fails once the card is in internal error.
+    pub fn check_alive(&self) -> Result<(), Error> {
+        self.firmware.check_alive()
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        self.cache.stop();
+        if let Some(refiller) = self.refiller.take() {
+            let _ = refiller.join();
+        }
+    }
+}
+
+/// A protection domain. Keys and queue pairs work together only within one.
+pub struct Pd {
+    table_key: OnceLock<Key>,
+    object: Object,
+    pub(crate) device: Arc<Device>,
+}
+
+impl Pd {
+    /// Allocates a domain.
+    pub fn new(device: &Arc<Device>) -> Result<Arc<Self>, Error> {
+        let object = device.firmware.allocate(Command::ALLOC_PD, Command::DEALLOC_PD)?;
+        Ok(Arc::new(Self { table_key: OnceLock::new(), object, device: device.clone() }))
+    }
+
+    /// Its number.
+    #[inline]
+    pub fn number(&self) -> Pdn {
+        Pdn(self.object.number)
+    }
+
+    /// Its device.
+    #[inline]
+    pub fn device(&self) -> &Arc<Device> {
+        &self.device
+    }
+
+    /// The key through which this domain's UMRs fetch their tables.
+    pub(crate) fn table_key(&self) -> Result<Mkey, Error> {
+        if let Some(key) = self.table_key.get() {
+            return Ok(key.number());
+        }
+        let key = Key::for_tables(&self.device.firmware, self.number())?;
+        Ok(self.table_key.get_or_init(|| key).number())
+    }
+}
+
+/// A page of doorbell registers (UAR), which every queue names.
+pub struct DoorbellPage(Object);
+
+impl DoorbellPage {
+    /// Allocates a page.
+    pub fn new(device: &Device) -> Result<Arc<Self>, Error> {
+        Self::on(&device.firmware)
+    }
+
+    pub(crate) fn on(firmware: &Arc<Firmware>) -> Result<Arc<Self>, Error> {
+        Ok(Arc::new(Self(firmware.allocate(Command::ALLOC_UAR, Command::DEALLOC_UAR)?)))
+    }
+
+    /// Its number.
+    pub fn number(&self) -> u32 {
+        self.0.number
+    }
+}

@@ -1,0 +1,29 @@
+//! The mlx5 driver: what Linux's `mlx5_ib` does, on any [`umlx5_hw::Hca`].
+//!
+//! Its heart is memory registration. Making a key is a slow firmware command, so keys are made ahead
+//! and kept in a [cache](cache). A [`Region`] takes one, has a work request on a private queue pair
+//! (a UMR) load it with the memory's pages, and has another revoke it before it goes back.
+//!
+//! Every object keeps its parents alive, and is destroyed on the card before its memory is let go.
+
+pub mod cache;
+mod device;
+mod error;
+mod events;
+mod firmware;
+mod key;
+mod pin;
+mod queue;
+mod region;
+mod sync;
+mod umr;
+
+pub use device::{Device, DoorbellPage, Pd};
+pub use error::Error;
+pub use events::Listener;
+pub use pin::{Extent, Pin};
+pub use queue::{
+    Attributes, Cq, CqConfig, CqRing, Mask, Qp, QpConfig, QueueMemory, ReceiveRing, SendRing,
+};
+pub use region::{FastRegion, Fmr, IndirectKey, Interleave, Path, Region, Registration, Stripe};
+pub use umr::Umr;

@@ -1,0 +1,186 @@
+//! Software's side of the rings. Whoever fills one keeps count of the room in it.
+
+use umlx5_hw::cq::{CONSUMER_RECORD, COUNTER_MASK, Cqe, CqeKind};
+use umlx5_hw::qp::{RECEIVE_RECORD, SEND_RECORD};
+use umlx5_hw::wqe::{
+    self, BLOCK, ControlSegment, DataSegment, MAX_SEGMENTS, Opcode, SEGMENT, SendFlags,
+};
+use umlx5_hw::{Hca, Mkey, Qpn};
+
+use super::memory::View;
+use crate::Umr;
+
+/// A send queue.
+pub struct SendRing {
+    view: View,
+    qpn: Qpn,
+    /// The blocks written so far.
+    head: u16,
+}
+
+impl SendRing {
+    pub(super) fn new(view: View, qpn: Qpn) -> Self {
+        Self { view, qpn, head: 0 }
+    }
+
+    /// The size of the ring, in blocks.
+    #[inline]
+    pub fn blocks(&self) -> usize {
+        self.view.ring.length() / BLOCK
+    }
+
+    /// The index that the next WQE will have.
+    #[inline]
+    pub fn head(&self) -> u16 {
+        self.head
+    }
+
+    /// Writes a WQE that moves data, from the bytes of the segments after its control segment.
+    ///
+    /// # Panics
+    /// If it is a UMR, or too large for any ring.
+    #[inline]
+    pub fn push_transfer(
+        &mut self,
+        opcode: Opcode,
+        flags: SendFlags,
+        immediate: u32,
+        parts: &[&[u8]],
+    ) {
+        assert_ne!(opcode, Opcode::UMR, "only a checked `Umr` may name pages");
+        self.push(opcode, flags, immediate, parts);
+    }
+
+    /// Writes a UMR, with its table inside if that has at most `inline_limit` bytes.
+    #[inline]
+    pub fn push_umr(&mut self, umr: &Umr<'_>, flags: SendFlags, inline_limit: usize) {
+        umr.encode(inline_limit, |parts| self.push(Opcode::UMR, flags, umr.key.0, &parts));
+    }
+
+    #[inline]
+    pub(crate) fn push(
+        &mut self,
+        opcode: Opcode,
+        flags: SendFlags,
+        immediate: u32,
+        parts: &[&[u8]],
+    ) {
+        let ring = &self.view.ring;
+        let segments = 1 + parts.iter().map(|part| part.len()).sum::<usize>().div_ceil(SEGMENT);
+        assert!(segments <= MAX_SEGMENTS);
+        let control =
+            ControlSegment::new().with_index(self.head).with_opcode(opcode).with_qpn(self.qpn);
+        let start = (usize::from(self.head) * BLOCK) & (ring.length() - 1);
+        ring.write(
+            start,
+            &control.with_segments(segments).with_flags(flags).with_immediate(immediate),
+        );
+        let mut at = start + SEGMENT;
+        for part in parts {
+            if at + part.len() <= ring.length() {
+                ring.write(at, *part);
+                at += part.len();
+            } else {
+                let (before_wrap, after) = part.split_at(ring.length() - at);
+                ring.write(at, before_wrap);
+                ring.write(0, after);
+                at = after.len();
+            }
+        }
+        self.head = self.head.wrapping_add(wqe::blocks(segments));
+    }
+
+    /// Hands all that has been written to the card.
+    #[inline]
+    pub fn ring_doorbell(&self, hca: &dyn Hca) {
+        self.view.record.publish(SEND_RECORD, self.head.into());
+        hca.ring_doorbell(self.qpn);
+    }
+
+    /// Starts over, once the queue pair has been reset.
+    pub fn reset(&mut self) {
+        self.head = 0;
+        self.view.record.publish(SEND_RECORD, 0);
+    }
+}
+
+/// A receive queue.
+pub struct ReceiveRing {
+    view: View,
+    stride: usize,
+    head: u16,
+}
+
+impl ReceiveRing {
+    pub(super) fn new(view: View, stride: usize) -> Self {
+        Self { view, stride, head: 0 }
+    }
+
+    /// The size of the ring, in WQEs.
+    pub fn entries(&self) -> usize {
+        self.view.ring.length() / self.stride
+    }
+
+    /// The most pieces that a WQE holds.
+    pub fn pieces(&self) -> usize {
+        self.stride / SEGMENT
+    }
+
+    /// Posts a WQE.
+    ///
+    /// # Panics
+    /// If it has too many pieces.
+    #[inline]
+    pub fn post(&mut self, pieces: &[DataSegment]) {
+        let ring = &self.view.ring;
+        let slot =
+            ring.part((usize::from(self.head) * self.stride) & (ring.length() - 1), self.stride);
+        slot.write(0, pieces);
+        if pieces.len() < self.pieces() {
+            slot.write(size_of_val(pieces), &DataSegment::new().with_key(Mkey::END_OF_LIST));
+        }
+        self.head = self.head.wrapping_add(1);
+        self.view.record.publish(RECEIVE_RECORD, self.head.into());
+    }
+
+    /// Starts over, once the queue pair has been reset.
+    pub fn reset(&mut self) {
+        self.head = 0;
+        self.view.record.publish(RECEIVE_RECORD, 0);
+    }
+}
+
+/// A completion queue.
+pub struct CqRing {
+    view: View,
+    entries: u32,
+    consumed: u32,
+}
+
+impl CqRing {
+    /// Marks every entry as the card's.
+    pub(super) fn new(view: View, log_entries: u8) -> Self {
+        for index in 0..1 << log_entries {
+            view.ring.write(index * size_of::<Cqe>(), &Cqe::new().with_kind(CqeKind::INVALID));
+        }
+        Self { view, entries: 1 << log_entries, consumed: 0 }
+    }
+
+    /// Takes the next completion.
+    #[inline]
+    pub fn poll(&mut self) -> Option<Cqe> {
+        let at = (self.consumed & (self.entries - 1)) as usize * size_of::<Cqe>();
+        // The last byte holds the kind above the owner bit, and nothing else is valid before it is.
+        let last =
+            self.view.ring.acquire(at + size_of::<Cqe>() - size_of::<u32>()).to_le_bytes()[0];
+        if CqeKind(last >> 4) == CqeKind::INVALID
+            || (last & 1 != 0) != (self.consumed & self.entries != 0)
+        {
+            return None;
+        }
+        let cqe = self.view.ring.read(at);
+        self.consumed = self.consumed.wrapping_add(1);
+        self.view.record.publish(CONSUMER_RECORD, self.consumed & COUNTER_MASK);
+        Some(cqe)
+    }
+}

@@ -1,0 +1,124 @@
+//! Looking at the key cache of a running device, and tuning it: what debugfs is to Linux's driver.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use umlx5_driver::Device;
+use umlx5_driver::cache::{BucketReport, Tuning};
+use umlx5_fabric::{Fabric, Peer};
+
+/// How long a process may take to notice a question before it counts as stopped.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// A change to one bucket.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Change {
+    /// Which bucket.
+    pub order: u8,
+    /// The keys that it should own.
+    pub size: Option<usize>,
+    /// Its new limit.
+    pub limit: Option<usize>,
+    /// Count its misses from zero.
+    pub reset_misses: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Question {
+    Report,
+    /// Says whether the change would be refused, and changes nothing.
+    Check(Change),
+    Apply(Change),
+}
+
+/// The cache of one open device.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CacheReport {
+    /// The name of the program that has it open.
+    pub program: String,
+    /// The 4 KiB pages that its regions pin.
+    pub registered_pages: usize,
+    /// The firmware commands that its driver has issued.
+    pub commands: u64,
+    /// Its buckets.
+    pub buckets: Vec<Bucket>,
+}
+
+/// One bucket. See [`BucketReport`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "they are those of `BucketReport`")]
+pub struct Bucket {
+    /// `mtt` or `klm`, with `+atomic` where that right is fixed.
+    pub kind: String,
+    pub order: u8,
+    pub size: usize,
+    pub cur: usize,
+    pub limit: usize,
+    pub miss: u64,
+}
+
+impl From<BucketReport> for Bucket {
+    fn from(BucketReport { kind, order, size, cur, limit, miss }: BucketReport) -> Self {
+        let kind =
+            [if kind.indirect { "klm" } else { "mtt" }, if kind.atomic { "+atomic" } else { "" }]
+                .concat();
+        Self { kind, order, size, cur, limit, miss }
+    }
+}
+
+/// Why a device gave no report.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages are the documentation")]
+pub enum ControlError {
+    #[error(transparent)]
+    Fabric(#[from] umlx5_fabric::Error),
+    #[error("it does not answer; it may be stopped")]
+    Silent,
+    #[error("{0}")]
+    Refused(String),
+    #[error(transparent)]
+    Garbled(#[from] serde_json::Error),
+}
+
+/// Asks `peer` for its cache.
+pub fn report(fabric: &Fabric, peer: &Peer) -> Result<CacheReport, ControlError> {
+    ask(fabric, peer, &Question::Report)
+}
+
+/// Asks whether `peer` would accept `change`.
+pub fn check(fabric: &Fabric, peer: &Peer, change: Change) -> Result<(), ControlError> {
+    ask(fabric, peer, &Question::Check(change)).map(drop)
+}
+
+/// Has `peer` make `change`, and returns its cache afterwards.
+pub fn apply(fabric: &Fabric, peer: &Peer, change: Change) -> Result<CacheReport, ControlError> {
+    ask(fabric, peer, &Question::Apply(change))
+}
+
+fn ask(fabric: &Fabric, peer: &Peer, question: &Question) -> Result<CacheReport, ControlError> {
+    let answer =
+        fabric.ask(peer, &serde_json::to_vec(question)?, PATIENCE)?.ok_or(ControlError::Silent)?;
+    serde_json::from_slice::<Result<CacheReport, String>>(&answer)?.map_err(ControlError::Refused)
+}
+
+pub(crate) fn answer(question: &[u8], device: Option<&Device>) -> Vec<u8> {
+    let answer = || -> Result<CacheReport, Box<dyn std::error::Error>> {
+        let device = device.ok_or("its device is closing")?;
+        let tuning =
+            |Change { size, limit, reset_misses, .. }| Tuning { size, limit, reset_misses };
+        match serde_json::from_slice(question)? {
+            Question::Report => {}
+            Question::Check(change) => device.cache().check(change.order, tuning(change))?,
+            Question::Apply(change) => device.cache().tune(change.order, tuning(change))?,
+        }
+        Ok(CacheReport {
+            program: String::from_utf8_lossy(&std::fs::read("/proc/self/comm")?)
+                .trim_end()
+                .to_owned(),
+            registered_pages: device.registered_pages(),
+            commands: device.commands(),
+            buckets: device.cache().report().into_iter().map(Bucket::from).collect(),
+        })
+    };
+    serde_json::to_vec(&answer().map_err(|error| error.to_string())).unwrap_or_default()
+}
