@@ -1,0 +1,19 @@
+//! Linux's user verbs interface, answered in the caller's own process.
+//!
+//! The stock libibverbs and libmlx5 find a device in the tree that [`sysfs`] writes, open it, and send
+//! it commands through [`ioctl`]. Each becomes a call to the driver, and each of the driver's errors
+//! becomes the errno that Linux gives. The libraries write the WQEs and read the CQEs themselves.
+
+pub mod abi;
+mod call;
+mod context;
+mod doorbell;
+mod errno;
+mod event_file;
+mod process;
+pub mod sysfs;
+mod verbs;
+
+pub use call::{VERBS_IOCTL, ioctl};
+pub use process::{closing, forked, memory_changing};
+pub use umlx5_nic::MemoryChange;

@@ -1,0 +1,146 @@
+//! What the kernel would keep for a process: which of its descriptors are devices and event channels.
+//!
+//! The hooks call in here from anywhere, the program's allocator included. So no lock here is held
+//! across a call into libc, and a descriptor that is not ours is told apart with no lock at all.
+
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::os::fd::RawFd;
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::{Arc, PoisonError, RwLock};
+
+use rustix::io::Errno;
+use umlx5_nic::{Card, MemoryChange};
+use zerocopy::FromZeros;
+
+use crate::context::Context;
+use crate::event_file::EventFile;
+
+/// The kernel's default ceiling on descriptors. The table's pages are touched only where it is used.
+const DESCRIPTORS: usize = 1 << 20;
+
+/// Null until a device is opened, and again in the child of a `fork`. It is never freed.
+static PROCESS: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
+
+/// What one of our descriptors stands for.
+#[derive(Clone)]
+pub(crate) enum Open {
+    Device(Arc<Context>),
+    Channel(Arc<EventFile>),
+}
+
+struct Process {
+    pid: u32,
+    /// Each is null or a leaked box, which is freed only under the write lock of `cards`.
+    descriptors: Box<[AtomicPtr<Open>]>,
+    /// The cards that must hear of unmaps.
+    cards: RwLock<Vec<Arc<Card>>>,
+}
+
+#[inline]
+fn current() -> Option<&'static Process> {
+    // SAFETY: it is null or points to a leaked `Process`.
+    unsafe { PROCESS.load(Ordering::Acquire).as_ref() }
+}
+
+fn current_or_new() -> Result<&'static Process, Errno> {
+    if let Some(process) = current() {
+        return Ok(process);
+    }
+    let descriptors = <[_]>::new_box_zeroed_with_elems(DESCRIPTORS).map_err(|_| Errno::NOMEM)?;
+    let new = Box::into_raw(Box::new(Process {
+        pid: std::process::id(),
+        descriptors,
+        cards: RwLock::default(),
+    }));
+    if PROCESS.compare_exchange(ptr::null_mut(), new, Ordering::AcqRel, Ordering::Acquire).is_err()
+    {
+        // SAFETY: another thread won, so nobody has seen this one.
+        drop(unsafe { Box::from_raw(new) });
+    }
+    current_or_new()
+}
+
+impl Process {
+    #[inline]
+    fn slot(&self, fd: RawFd) -> Option<&AtomicPtr<Open>> {
+        self.descriptors.get(usize::try_from(fd).ok()?)
+    }
+
+    fn replace(&self, slot: &AtomicPtr<Open>, new: Option<Open>) {
+        let mut cards = self.cards.write().unwrap_or_else(PoisonError::into_inner);
+        if let Some(Open::Device(context)) = &new {
+            cards.push(context.card.clone());
+        }
+        let old = slot.swap(
+            new.map_or(ptr::null_mut(), |new| Box::into_raw(Box::new(new))),
+            Ordering::AcqRel,
+        );
+        // SAFETY: it was a leaked box, and the lock keeps `find` away from it.
+        let old = (!old.is_null()).then(|| unsafe { *Box::from_raw(old) });
+        drop(cards);
+        if let Some(Open::Device(context)) = old {
+            // The card hears of unmaps for as long as it has regions.
+            context.close();
+            let mut cards = self.cards.write().unwrap_or_else(PoisonError::into_inner);
+            cards.retain(|card| !Arc::ptr_eq(card, &context.card));
+        }
+    }
+}
+
+/// Makes `fd` stand for `open` until it is closed.
+pub(crate) fn install(fd: RawFd, open: Open) -> Result<(), Errno> {
+    let process = current_or_new()?;
+    process.replace(process.slot(fd).ok_or(Errno::MFILE)?, Some(open));
+    Ok(())
+}
+
+/// What `fd` stands for.
+#[inline]
+pub(crate) fn find(fd: RawFd) -> Option<Open> {
+    let process = current()?;
+    let _cards = process.cards.read().unwrap_or_else(PoisonError::into_inner);
+    // SAFETY: it is null or a leaked box, which is not freed while the lock is held.
+    unsafe { process.slot(fd)?.load(Ordering::Acquire).as_ref().cloned() }
+}
+
+/// The card behind `fd`, for the data path.
+///
+/// # Safety
+/// `fd` must stay open while the card is used, as it does during any call on one of its queues.
+#[inline]
+pub(crate) unsafe fn card<'a>(fd: RawFd) -> Option<&'a Card> {
+    // SAFETY: it is null or a leaked box, which lasts until the descriptor is closed.
+    match unsafe { current()?.slot(fd)?.load(Ordering::Acquire).as_ref() }? {
+        Open::Device(context) => Some(&context.card),
+        Open::Channel(_) => None,
+    }
+}
+
+/// Must be called before `fd` is closed. Closing a device destroys all that was made on it.
+pub fn closing(fd: RawFd) {
+    if let Some(process) = current()
+        && let Some(slot) = process.slot(fd)
+        && !slot.load(Ordering::Acquire).is_null()
+        // A child of `vfork` shares this memory, but closes only its own copy.
+        && process.pid == std::process::id()
+    {
+        process.replace(slot, None);
+    }
+}
+
+/// Must be called before `range` of this process's memory changes.
+pub fn memory_changing(range: Range<usize>, change: MemoryChange) {
+    if let Some(process) = current() {
+        let cards = process.cards.read().unwrap_or_else(PoisonError::into_inner);
+        cards.iter().for_each(|card| card.memory_changing(range.clone(), change));
+    }
+}
+
+/// Must be called in the child of a `fork`. The parent's devices stay the parent's: the child forgets
+/// them untouched, since their threads and shared mappings did not come along.
+pub fn forked() {
+    PROCESS.store(ptr::null_mut(), Ordering::Release);
+}

@@ -1,0 +1,107 @@
+//! Completion queues and their channels.
+
+#![allow(unsafe_code)]
+
+use std::mem::offset_of;
+use std::os::fd::{AsRawFd, IntoRawFd};
+use std::sync::Arc;
+
+use rustix::io::Errno;
+use umlx5_driver::{Cq, CqConfig, QueueMemory};
+use umlx5_hw::Event;
+use zerocopy::IntoBytes;
+
+use super::Outcome;
+use super::device::COMPLETION_VECTORS;
+use crate::abi::uverbs::attribute::{CORE_IN, CORE_OUT, UHW_IN, UHW_OUT};
+use crate::abi::{mlx5, uverbs};
+use crate::call::Call;
+use crate::context::{Context, UserCq, word};
+use crate::doorbell;
+use crate::errno::{Failure, unless, valid};
+use crate::event_file::EventFile;
+use crate::process::{self, Open};
+
+/// Queues an asynchronous event of the library's `object`.
+pub(super) fn raise(alarms: &EventFile, object: usize, event_type: u32) {
+    alarms
+        .push(object, uverbs::AsyncEvent { element: object, event_type, _reserved: 0 }.as_bytes());
+}
+
+pub(super) fn create_channel(call: &mut Call<'_>) -> Outcome {
+    call.expect_output::<i32>(CORE_OUT)?;
+    let (file, fd) = EventFile::new(size_of::<usize>())?;
+    process::install(fd.as_raw_fd(), Open::Channel(Arc::new(file)))?;
+    call.output(CORE_OUT, &fd.into_raw_fd());
+    Ok(())
+}
+
+pub(super) fn create(context: &Context, call: &mut Call<'_>, extended: bool) -> Outcome {
+    let request: uverbs::CreateCq =
+        super::creation(call, extended, offset_of!(uverbs::CreateCq, comp_mask))?;
+    let layout: mlx5::CreateCq = call.input(UHW_IN)?;
+    call.expect_output::<uverbs::CreateCqResponse>(CORE_OUT)?;
+    valid(
+        request.comp_mask == 0 && request.comp_vector < COMPLETION_VECTORS,
+        "the completion vector",
+    )?;
+    unless(request.flags & !uverbs::cq::IGNORE_OVERRUN != 0, "timestamping completions")?;
+    unless(
+        layout.cqe_comp_en != 0 || layout.flags != mlx5::cq::UAR_PAGE_INDEX,
+        "this format of completion",
+    )?;
+    let channel = match process::find(request.comp_channel) {
+        Some(Open::Channel(channel)) => Some(channel),
+        _ if request.comp_channel < 0 => None,
+        _ => return Err(Errno::BADF.into()),
+    };
+
+    let user_handle = request.user_handle;
+    let (completions, alarms) = (channel.clone(), context.alarms.clone());
+    let listener = Arc::new(move |event| match (event, &completions) {
+        (Event::Completion(_), Some(channel)) => channel.push(user_handle, user_handle.as_bytes()),
+        (Event::CqOverrun(_), _) => raise(&alarms, user_handle, uverbs::event::CQ_ERR),
+        _ => {}
+    });
+    // The library counts one entry less than its ring has.
+    let config = CqConfig {
+        entries: request.cqe as usize + 1,
+        entry_size: layout.cqe_size as usize,
+        ignore_overrun: request.flags & uverbs::cq::IGNORE_OVERRUN != 0,
+    };
+    let page = context.objects().page(layout.uar_page_index.into())?;
+    // SAFETY: the library frees the ring and the record only once the queue is destroyed.
+    let memory = unsafe { QueueMemory::foreign(layout.buf_addr, layout.db_addr) };
+    let cq = Cq::new(&context.device, config, memory, &page, listener)?;
+
+    channel.iter().chain([&context.alarms]).for_each(|file| file.admit(user_handle));
+    doorbell::hook_cq(context, user_handle);
+    let number = cq.number().0;
+    call.output(
+        CORE_OUT,
+        &uverbs::CreateCqResponse { cq_handle: number, cqe: word(cq.entries() - 1) },
+    );
+    call.output(UHW_OUT, &number);
+    context.objects().cqs.insert(number, UserCq { cq, user_handle, channel });
+    Ok(())
+}
+
+pub(super) fn destroy(context: &Context, call: &mut Call<'_>) -> Outcome {
+    let handle = call.input::<uverbs::Destroy>(CORE_IN)?.cq_handle;
+    call.expect_output::<uverbs::DestroyCqResponse>(CORE_OUT)?;
+    let mut objects = context.objects();
+    // Its queue pairs hold it. The other two references are the table's and this one.
+    if Arc::strong_count(&objects.cq(handle)?) > 2 {
+        return Err(Failure::Busy("completion queue"));
+    }
+    let Some(UserCq { cq, user_handle, channel }) = objects.cqs.remove(&handle) else {
+        return Ok(());
+    };
+    drop((objects, cq));
+    let response = uverbs::DestroyCqResponse {
+        comp_events_reported: channel.map_or(0, |channel| channel.retire(user_handle)),
+        async_events_reported: context.alarms.retire(user_handle),
+    };
+    call.output(CORE_OUT, &response);
+    Ok(())
+}

@@ -1,0 +1,107 @@
+//! The commands, by subject.
+//!
+//! Most arrive as the classic structures, tunnelled through one method. The library first tries newer
+//! methods for some of them, and falls back for good when those are not known.
+
+mod cq;
+mod device;
+mod devx;
+mod memory;
+mod qp;
+
+use std::path::Path;
+
+use rustix::io::Errno;
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::abi::mlx5;
+use crate::abi::uverbs::{EXTENDED, attribute, command, method, object};
+use crate::call::Call;
+use crate::context::Context;
+use crate::errno::Failure;
+use crate::process::{self, Open};
+
+type Outcome = Result<(), Failure>;
+
+#[inline]
+pub(crate) fn dispatch(fabric: &Path, mut call: Call<'_>) -> Outcome {
+    let tunnelled = match (call.object, call.method) {
+        (object::DEVICE, method::INVOKE_WRITE) => Some(call.input::<u32>(attribute::WRITE_CMD)?),
+        _ => None,
+    };
+    match (process::find(call.fd), tunnelled) {
+        (Some(Open::Device(context)), Some(command)) => classic(&context, command, &mut call),
+        (Some(Open::Device(context)), None) => native(&context, &mut call),
+        _ if !call.is_on_device()? => Err(Errno::NOTTY.into()),
+        (_, Some(command::GET_CONTEXT)) => device::get_context(fabric, &mut call),
+        (_, Some(_)) => {
+            Err(Failure::Invalid("a command on a device that this process has not opened"))
+        }
+        (_, None) => Err(Failure::UnknownMethod),
+    }
+}
+
+#[inline]
+fn classic(context: &Context, number: u32, call: &mut Call<'_>) -> Outcome {
+    let extended = number & EXTENDED != 0;
+    match (number & !EXTENDED, extended) {
+        (command::REG_MR, false) => memory::register(context, call),
+        (command::DEREG_MR, false) => memory::deregister(context, call),
+        (command::REREG_MR, false) => memory::reregister(context, call),
+        (command::ALLOC_MW, false) => memory::allocate_window(context, call),
+        (command::DEALLOC_MW, false) => {
+            memory::destroy_indirect_key(context, call.input(attribute::CORE_IN)?)
+        }
+        (command::GET_CONTEXT, false) => {
+            Err(Failure::Invalid("a second context on one descriptor"))
+        }
+        (command::QUERY_DEVICE, _) => device::query_device(context, call),
+        (command::QUERY_PORT, false) => device::query_port(context, call),
+        (command::ALLOC_PD, false) => device::allocate_pd(context, call),
+        (command::DEALLOC_PD, false) => device::deallocate_pd(context, call),
+        (command::CREATE_COMP_CHANNEL, false) => cq::create_channel(call),
+        (command::CREATE_CQ, _) => cq::create(context, call, extended),
+        (command::DESTROY_CQ, false) => cq::destroy(context, call),
+        (command::CREATE_QP, _) => qp::create(context, call, extended),
+        (command::QUERY_QP, false) => qp::query(context, call),
+        (command::MODIFY_QP, false) => qp::modify(context, call),
+        (command::DESTROY_QP, false) => qp::destroy(context, call),
+        _ => Err(Failure::Unsupported("this command")),
+    }
+}
+
+fn native(context: &Context, call: &mut Call<'_>) -> Outcome {
+    match (call.object, call.method) {
+        (object::MR, method::ADVISE_MR) => memory::advise(context, call),
+        (mlx5::object::UAR, mlx5::method::UAR_OBJ_ALLOC) => device::allocate_page(context, call),
+        (mlx5::object::UAR, mlx5::method::UAR_OBJ_DESTROY) => device::destroy_page(context, call),
+        (mlx5::object::DEVX, mlx5::method::DEVX_OTHER) => devx::query(context, call),
+        (mlx5::object::DEVX_OBJ, mlx5::method::DEVX_OBJ_CREATE) => devx::create(context, call),
+        (mlx5::object::DEVX_OBJ, mlx5::method::DEVX_OBJ_DESTROY) => memory::destroy_indirect_key(
+            context,
+            call.handle(mlx5::attribute::DEVX_OBJ_DESTROY_HANDLE)?,
+        ),
+        // These have no classic form to fall back to.
+        (object::MR, method::DM_MR_REG | method::REG_DMABUF_MR)
+        | (object::FLOW_ACTION | object::DM | object::COUNTERS | mlx5::object::DEVX.., _) => {
+            Err(Failure::Unsupported("this method"))
+        }
+        _ => Err(Failure::UnknownMethod),
+    }
+}
+
+/// Reads a command that creates a queue, in its extended form. The classic one starts with the
+/// address of its response, and has only the first `shared` bytes of the other.
+fn creation<T: FromBytes + IntoBytes>(
+    call: &Call<'_>,
+    extended: bool,
+    shared: usize,
+) -> Result<T, Failure> {
+    if extended {
+        return call.input(attribute::CORE_IN);
+    }
+    let classic = call.bytes(attribute::CORE_IN).get(size_of::<u64>()..size_of::<u64>() + shared);
+    let mut request = T::new_zeroed();
+    request.as_mut_bytes()[..shared].copy_from_slice(classic.ok_or(Failure::Short)?);
+    Ok(request)
+}
