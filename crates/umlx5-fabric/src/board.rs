@@ -62,17 +62,17 @@ struct Block {
 
 impl Shared for Block {}
 
-/// Block numbers are random already.
+/// Hashes numbers that no outsider chooses.
 #[derive(Default)]
-struct Spread(u64);
+pub(crate) struct Spread(u64);
 
 impl Hasher for Spread {
     fn write(&mut self, _: &[u8]) {
-        unreachable!("only block numbers are hashed");
+        unreachable!("only 32-bit numbers are hashed");
     }
 
-    fn write_u32(&mut self, block: u32) {
-        self.0 = u64::from(block).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    fn write_u32(&mut self, number: u32) {
+        self.0 = u64::from(number).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     }
 
     fn finish(&self) -> u64 {

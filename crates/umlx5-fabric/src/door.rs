@@ -3,7 +3,8 @@
 //! The visitor puts the remote `iovec` in its gate, which lies in the owner's file, claims the gate,
 //! checks that its permission still stands, and only then makes the system call. The owner withdraws
 //! the permission, spoils the `iovec` of any gate with that claim, and waits for the visitor to
-//! leave or come to rest. A visitor that was stopped before the call finds it refused whole.
+//! leave or come to rest. A visitor that was stopped before the call finds it refused whole. A
+//! plain copy into a segment runs under a [`Guard`] that the owner spoils in the same way.
 
 #![allow(unsafe_code)]
 
@@ -14,11 +15,9 @@ use std::time::Duration;
 use zerocopy::FromBytes;
 
 use crate::member::Desk;
-use crate::restartable::Guard;
-use crate::{Member, Peer, life, task};
-
-/// The most pieces that the kernel takes in one call.
-const MAX_PIECES: usize = 1024;
+use crate::restartable::{self, Guard, Interrupted};
+use crate::segment::Visited;
+use crate::{Fabric, Member, Peer, Spot, life, task};
 
 /// One visitor's place in a member's file.
 #[derive(FromBytes)]
@@ -28,6 +27,8 @@ pub(crate) struct Gate {
     remote: [AtomicUsize; 2],
     /// Zero, or a count of visits and the two numbers of a [`Claim`].
     claim: AtomicU64,
+    /// Nonzero stops a plain copy.
+    spoilt: AtomicU32,
     pid: AtomicU32,
     thread: AtomicU32,
 }
@@ -65,14 +66,27 @@ pub enum Direction {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Refused;
 
+/// Where the peer's bytes start.
+#[derive(Clone, Copy, Debug)]
+pub enum Target {
+    /// At this address of its process, which takes a system call.
+    Private(usize),
+    /// In one of its segments, which takes a plain copy.
+    Shared(Spot),
+}
+
 /// This member's way into one peer's memory.
 pub struct Door {
+    fabric: Fabric,
     slot: usize,
     pid: u32,
     visits: u16,
-    /// Cleared for good once the kernel denies the calls.
-    permitted: bool,
+    /// The peer can tell when this member's threads are at rest.
+    has_gate: bool,
+    /// Set for good once the kernel denies the calls.
+    denied: bool,
     pieces: Vec<[usize; 2]>,
+    segments: Visited,
 }
 
 impl Door {
@@ -80,74 +94,101 @@ impl Door {
     pub fn new(member: &Member, peer: &Peer) -> Self {
         let (slot, pid) = (member.id().slot(), member.desk.pid.load(Ordering::Relaxed));
         let gate = offset_of!(Desk, gates) + slot * size_of::<Gate>();
-        let permitted = peer.is_visible_to(member)
+        let has_gate = peer.is_visible_to(member)
             && peer.id() != member.id()
             && peer.desk.back(gate..gate + size_of::<Gate>()).is_ok();
-        if permitted {
+        if has_gate {
             peer.desk.gates[slot].claim.store(0, Ordering::Relaxed);
             peer.desk.gates[slot].pid.store(pid, Ordering::Relaxed);
             peer.desk.visitors.0.insert(slot);
         }
-        Self { slot, pid, visits: 0, permitted, pieces: Vec::new() }
+        let (fabric, pieces, segments) = (member.fabric.clone(), Vec::new(), Visited::default());
+        Self { fabric, slot, pid, visits: 0, has_gate, denied: false, pieces, segments }
     }
 
-    /// Whether a copy is worth trying.
+    /// Whether a copy to a [`Target::Private`] is worth trying.
     #[inline]
     pub fn is_open(&self) -> bool {
-        self.permitted
+        self.has_gate && !self.denied
     }
 
     /// Copies between the `local` pieces, each an address and a length, and the peer's bytes from
-    /// `remote` on. `still_permitted` is asked once the peer can no longer miss the `claim`.
+    /// `target` on. `still_permitted` is asked once the peer can no longer miss the `claim`.
     ///
     /// # Safety
-    /// For a read, nothing may rely on the local pieces keeping their contents.
+    /// For a read, nothing may rely on the local pieces keeping their contents. For a shared target,
+    /// they must be mapped for the access.
+    #[inline]
     pub unsafe fn copy(
         &mut self,
         peer: &Peer,
         direction: Direction,
-        local: impl Iterator<Item = (usize, usize)>,
-        remote: usize,
+        local: impl Iterator<Item = (usize, usize)> + Clone,
+        target: Target,
         claim: Claim,
         still_permitted: impl FnOnce() -> bool,
     ) -> Result<(), Refused> {
         let alive = peer.desk.life.load(Ordering::Acquire);
-        let length = self.list(local);
-        if !self.permitted
-            || alive == 0
-            || alive & life::DIED != 0
-            || self.pieces.len() > MAX_PIECES
-        {
+        if !self.has_gate || alive == 0 || alive & life::DIED != 0 {
             return Err(Refused);
         }
+        let length = local.clone().map(|(_, length)| length).sum();
+        let remote = match target {
+            Target::Private(address) if !self.denied => address,
+            Target::Shared(spot) if restartable::is_supported() => {
+                self.segments.find(&self.fabric, peer.id(), spot, length).ok_or(Refused)?
+            }
+            _ => return Err(Refused),
+        };
         let gate = &peer.desk.gates[self.slot];
         gate.remote[0].store(remote, Ordering::Relaxed);
         gate.remote[1].store(length, Ordering::Relaxed);
+        gate.spoilt.store(0, Ordering::Relaxed);
         gate.thread.store(task::cached_thread_id(self.pid), Ordering::Relaxed);
         self.visits = self.visits.wrapping_add(1);
         gate.claim.store(claim.pack(self.visits), Ordering::SeqCst);
+        // SAFETY: the caller vouches for the local pieces, and a shared target is mapped above.
+        let copied = still_permitted()
+            && unsafe {
+                match target {
+                    Target::Private(_) => self.call(peer, alive, direction, local) == Some(length),
+                    Target::Shared(_) => copy_plainly(gate, direction, local, remote).is_ok(),
+                }
+            };
+        gate.claim.store(0, Ordering::Release);
+        if copied { Ok(()) } else { Err(Refused) }
+    }
 
+    /// Has the kernel copy to or from the gate's `iovec`, and returns how many bytes that moved.
+    ///
+    /// # Safety
+    /// As for [`Self::copy`].
+    unsafe fn call(
+        &mut self,
+        peer: &Peer,
+        alive: u32,
+        direction: Direction,
+        local: impl Iterator<Item = (usize, usize)>,
+    ) -> Option<usize> {
+        self.list(local);
         let call = match direction {
             Direction::Write => libc::SYS_process_vm_writev,
             Direction::Read => libc::SYS_process_vm_readv,
         };
         let pid = peer.desk.pid.load(Ordering::Relaxed) as usize;
-        let (local, remote) = (self.pieces.as_ptr(), gate.remote.as_ptr());
+        let (local, remote) = (self.pieces.as_ptr(), peer.desk.gates[self.slot].remote.as_ptr());
         let arguments = [pid, local.expose_provenance(), self.pieces.len(), remote.addr(), 1, 0];
         // The guard keeps a long stop from ending in a call on the PID's next holder.
         let guard = Guard::new(&peer.desk.life, alive);
         // SAFETY: the kernel checks every address, and the caller vouches for what a read changes.
-        let returned = still_permitted().then(|| unsafe { guard.syscall(call, arguments) });
-        gate.claim.store(0, Ordering::Release);
-
-        let returned = returned.ok_or(Refused)?.map_err(|_| Refused)?;
+        let returned = unsafe { guard.syscall(call, arguments) }.ok()?;
         let denials = [libc::EPERM, libc::EACCES, libc::ENOSYS];
-        self.permitted = !denials.into_iter().any(|errno| returned == -i64::from(errno));
-        if usize::try_from(returned) == Ok(length) { Ok(()) } else { Err(Refused) }
+        self.denied = denials.into_iter().any(|errno| returned == -i64::from(errno));
+        returned.try_into().ok()
     }
 
     /// Lists the pieces as `iovec`s. The last word gets its own, which makes it land last.
-    fn list(&mut self, local: impl Iterator<Item = (usize, usize)>) -> usize {
+    fn list(&mut self, local: impl Iterator<Item = (usize, usize)>) {
         const WORD: usize = size_of::<u64>();
         self.pieces.clear();
         self.pieces.extend(local.map(<[usize; 2]>::from));
@@ -156,14 +197,31 @@ impl Door {
             let tail = [*address + *length, WORD];
             self.pieces.push(tail);
         }
-        self.pieces.iter().map(|[_, length]| length).sum()
     }
 
     /// Gives up the gate, which spares the peer from looking at it.
     pub fn close(&mut self, peer: &Peer) {
-        self.permitted = false;
+        self.has_gate = false;
         peer.desk.visitors.0.remove(self.slot);
     }
+}
+
+/// # Safety
+/// The local pieces, and as many bytes from `remote` on, must be mapped for the access.
+#[inline]
+unsafe fn copy_plainly(
+    gate: &Gate,
+    direction: Direction,
+    mut local: impl Iterator<Item = (usize, usize)>,
+    mut remote: usize,
+) -> Result<(), Interrupted> {
+    local.try_for_each(|(address, length)| {
+        let (to, from) =
+            if direction == Direction::Write { (remote, address) } else { (address, remote) };
+        remote += length;
+        // SAFETY: passed on to the caller.
+        unsafe { Guard::new(&gate.spoilt, 0).copy(to, from, length) }
+    })
 }
 
 impl Member {
@@ -186,6 +244,7 @@ impl Gate {
     fn wait_out(&self, claim: u64) {
         let (pid, thread) = (self.pid.load(Ordering::Relaxed), self.thread.load(Ordering::Relaxed));
         self.remote[1].store(usize::MAX, Ordering::SeqCst);
+        self.spoilt.store(1, Ordering::SeqCst);
         while self.claim.load(Ordering::SeqCst) == claim && !task::is_at_rest(pid, thread) {
             std::thread::sleep(Duration::from_micros(10));
         }

@@ -68,12 +68,13 @@ impl<T> Drop for Lease<T> {
     }
 }
 
-/// Maps another's lease, if it has a living holder who has given it `length` bytes.
+/// Maps another's lease, if it has a living holder who has given it at least `length` bytes.
 pub(crate) fn visit<T: Shared>(path: &Path, length: usize) -> Result<Option<Mapping<T>>, Error> {
     let visit = || {
         let file = options().open(path)?;
-        let ready = is_held(&file)? && file.metadata()?.len() >= length as u64;
-        Ok(ready.then(|| Mapping::new(&file, length)).transpose()?)
+        let size = usize::try_from(file.metadata()?.len()).unwrap_or(0);
+        let ready = size >= length && is_held(&file)?;
+        Ok(ready.then(|| Mapping::new(&file, size)).transpose()?)
     };
     visit().or_else(|error: io::Error| match error.kind() {
         ErrorKind::NotFound => Ok(None),

@@ -51,16 +51,26 @@ impl<T: Shared> Mapping<T> {
         self.advise(range, Advice::LinuxPopulateWrite).map_err(full)
     }
 
+    /// Frees the pages, for every process that maps them.
+    pub(crate) fn discard(&self) {
+        // Where the file system cannot, they go with the last mapping.
+        let _ = self.advise(0..self.length, Advice::LinuxRemove);
+    }
+
     fn advise(&self, range: Range<usize>, advice: Advice) -> Result<()> {
         assert!(range.end <= self.length);
         let start = range.start / PAGE * PAGE;
         let address = ptr::with_exposed_provenance_mut(self.address + start);
-        // SAFETY: the range is ours, and neither advice that is used changes its contents.
+        // SAFETY: the range is ours, and holds only atomics, which may change at any time.
         unsafe { mm::madvise(address, range.end - start, advice) }
     }
 
     pub(crate) fn address(&self) -> usize {
         self.address
+    }
+
+    pub(crate) fn length(&self) -> usize {
+        self.length
     }
 }
 

@@ -87,6 +87,8 @@ pub(crate) struct Desk {
     processor: AtomicU32,
     /// Nonzero if a question may be waiting.
     pub(crate) asked: AtomicU32,
+    /// How many segments it has made.
+    pub(crate) segments: AtomicU32,
     attention: Apart<Attention>,
     /// Members with a link to this one that it does not watch.
     pub(crate) callers: Apart<SlotSet>,

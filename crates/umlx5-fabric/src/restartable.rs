@@ -7,7 +7,7 @@
 #![allow(unsafe_code)]
 
 use std::arch::asm;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::AtomicU32;
 
 unsafe extern "C" {
     /// Where glibc keeps each thread's `struct rseq`, from the thread pointer.
@@ -84,11 +84,6 @@ impl<'a> Guard<'a> {
     pub fn none() -> Guard<'static> {
         static NEVER_CHANGES: AtomicU32 = AtomicU32::new(0);
         Guard::new(&NEVER_CHANGES, 0)
-    }
-
-    /// Whether the permission stands at this moment.
-    pub fn holds(self) -> bool {
-        self.word.load(Ordering::SeqCst) == self.expected
     }
 
     /// Copies `length` bytes. The last eight land last and at once, because programs wait for a

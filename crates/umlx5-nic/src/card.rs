@@ -13,11 +13,11 @@ use umlx5_hw::command::{ObjectIn, ObjectOut};
 use umlx5_hw::{CommandError, Cqn, EventHandler, Hca, Pdn, PinError, Pinned, Qpn};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::MemoryChange;
 use crate::engine::{Engine, Runner};
 use crate::memory::Maps;
 use crate::model::{Choice, ChoiceError};
 use crate::thread::{self, Polls};
+use crate::{MemoryChange, Segment};
 
 /// After this many fruitless polls the poller sees to timers and lets others run, since its peer may
 /// be waiting for this very processor.
@@ -128,6 +128,12 @@ impl Card {
     /// Sets who answers [`Fabric::ask`]. Only the first call counts.
     pub fn on_question(&self, answerer: Answerer) {
         self.shared.answerer.get_or_init(|| answerer);
+    }
+
+    /// Allocates `length` bytes that peers reach with one plain copy, through any key that lies wholly
+    /// within them. It fails if the fabric's file system has no room.
+    pub fn share(&self, length: usize) -> Result<Segment, umlx5_fabric::Error> {
+        Segment::new(&self.shared, length)
     }
 
     /// Must be called before pinned memory changes while it is still pinned. On return, neither the

@@ -1,6 +1,8 @@
 //! What a key permits. The owner and a peer that works unaided apply the same checks.
 
-use umlx5_fabric::Notice;
+use std::num::NonZeroU32;
+
+use umlx5_fabric::{Notice, Spot};
 use umlx5_hw::mkey::Rights;
 use umlx5_hw::{Mkey, Pdn, Qpn};
 
@@ -74,23 +76,31 @@ pub(crate) struct KeyNotice {
     pub(crate) grant: Grant,
     /// Where its first byte is in the owner's process.
     pub(crate) address: usize,
+    /// The same byte, if the key lies in a segment.
+    pub(crate) shared: Option<Spot>,
 }
 
 impl KeyNotice {
     #[inline]
     pub(crate) fn encode(&self) -> Notice {
         let Grant { key, pd, qpn, rights, start, length } = self.grant;
-        let [start, length, address] = [start, length, self.address].map(|word| word as u64);
-        [join(key.0, rights.bits().into()), join(pd.0, qpn.0), start, length, address, 0, 0]
+        let (segment, offset) =
+            self.shared.map_or((0, 0), |spot| (spot.segment.get(), spot.offset));
+        let [start, length, address, offset] =
+            [start, length, self.address, offset].map(|word| word as u64);
+        let (holder, owner) = (join(key.0, rights.bits().into()), join(pd.0, qpn.0));
+        [holder, owner, start, length, address, offset, segment.into()]
     }
 
     #[inline]
     pub(crate) fn decode(notice: Notice) -> Self {
         let ((key, rights), (pd, qpn)) = (halves(notice[0]), halves(notice[1]));
-        let [_, _, start, length, address, ..] = notice.map(|word| word.try_into().unwrap_or(0));
+        let [_, _, start, length, address, offset, _] =
+            notice.map(|word| word.try_into().unwrap_or(0));
         let rights = Rights::from_bits_truncate(rights.to_le_bytes()[0]);
         let grant = Grant { key: Mkey(key), pd: Pdn(pd), qpn: Qpn(qpn), rights, start, length };
-        Self { grant, address }
+        let shared = NonZeroU32::new(halves(notice[6]).0).map(|segment| Spot { segment, offset });
+        Self { grant, address, shared }
     }
 }
 
@@ -135,7 +145,8 @@ mod tests {
 
     #[test]
     fn a_notice_carries_the_whole_grant() {
-        let carried = KeyNotice::decode(KeyNotice { grant: GRANT, address: 77 }.encode());
-        assert_eq!((carried.grant, carried.address), (GRANT, 77));
+        let shared = Some(Spot { segment: NonZeroU32::MAX, offset: 5 });
+        let carried = KeyNotice::decode(KeyNotice { grant: GRANT, address: 77, shared }.encode());
+        assert_eq!((carried.grant, carried.address, carried.shared), (GRANT, 77, shared));
     }
 }

@@ -22,6 +22,7 @@ pub(crate) use umr::Umr;
 pub use unmap::MemoryChange;
 
 use crate::model::Capabilities;
+use crate::segment::Segments;
 use crate::{KeyFault, Refusal, UmrFault};
 use table::Table;
 use unmap::{Damage, Spans};
@@ -52,11 +53,18 @@ pub(crate) struct Keys {
     board: Board<Key>,
     /// Built when the first change of memory is reported, which for some users is never.
     spans: Option<Spans>,
+    pub(crate) segments: Segments,
 }
 
 impl Keys {
     pub(crate) fn new(member: &Arc<Member>, caps: Capabilities) -> Self {
-        Self { member: member.clone(), caps, board: Board::new(member, Space::Keys), spans: None }
+        Self {
+            member: member.clone(),
+            caps,
+            board: Board::new(member, Space::Keys),
+            spans: None,
+            segments: Segments::default(),
+        }
     }
 
     pub(crate) fn count(&self) -> usize {
@@ -155,7 +163,8 @@ impl Keys {
         }
         let remote = key.grant.rights.intersects(Rights::REMOTE_READ | Rights::REMOTE_WRITE);
         if key.flat && remote && key.damage.is_none() {
-            let notice = KeyNotice { grant: key.grant, address: key.span.start };
+            let shared = self.segments.find(&key.span);
+            let notice = KeyNotice { grant: key.grant, address: key.span.start, shared };
             self.board.post(index, notice.encode());
         }
     }

@@ -7,7 +7,9 @@
 
 use std::collections::HashSet;
 
-use umlx5_fabric::{Claim, Direction, Lookout, Member, MemberId, Notice, Refused, Space};
+use umlx5_fabric::{
+    Claim, Direction, Lookout, Member, MemberId, Notice, Refused, Space, Spot, Target,
+};
 use umlx5_hw::mkey::Rights;
 use umlx5_hw::qp::QpContext;
 use umlx5_hw::wqe::Opcode;
@@ -17,7 +19,7 @@ use super::packet::{Packet, Verdict, halves, join};
 use super::replies::Sent;
 use crate::engine::{Core, Engine};
 use crate::key::{Access, KeyNotice};
-use crate::memory::{Piece, Pieces};
+use crate::memory::{Care, Piece, Pieces};
 use crate::neighbour::Neighbour;
 use crate::qp::Qp;
 
@@ -89,6 +91,14 @@ impl Lookouts {
     }
 }
 
+/// Which of the peer's memory a direct copy is meant for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Reach {
+    Anywhere,
+    /// Only its segments, which need no system call.
+    Shared,
+}
+
 impl Core {
     /// Copies between `pieces` and the peer's memory where `packet` points.
     #[inline]
@@ -98,6 +108,7 @@ impl Core {
         qp: &Qp,
         packet: &Packet,
         pieces: &Pieces,
+        reach: Reach,
     ) -> Result<(), Refused> {
         let (direction, need) = match packet.opcode {
             Opcode::READ => (Direction::Read, Rights::REMOTE_READ),
@@ -121,19 +132,16 @@ impl Core {
             .check(packet.key, packet.address, packet.remaining, access)
             .map_err(|_| Refused)?;
 
+        let plain = || pieces.as_slice().iter().all(|piece| piece.care == Care::Plain);
+        let target = match key.shared {
+            Some(spot) if plain() => Target::Shared(Spot { offset: spot.offset + offset, ..spot }),
+            _ if reach == Reach::Anywhere => Target::Private(key.address + offset),
+            _ => return Err(Refused),
+        };
         let local = pieces.as_slice().iter().map(|piece| (piece.address, piece.length));
         let still_permitted = || responder_posting.still_stands() && key_posting.still_stands();
-        // SAFETY: a read's pieces come from a live key that lets the card write them.
-        unsafe {
-            neighbour.door.copy(
-                peer,
-                direction,
-                local,
-                key.address + offset,
-                claim,
-                still_permitted,
-            )
-        }
+        // SAFETY: the pieces come from a live key that permits the access, and plain ones are mapped.
+        unsafe { neighbour.door.copy(peer, direction, local, target, claim, still_permitted) }
     }
 }
 
@@ -192,6 +200,7 @@ impl Engine {
             }
             _ => return Err(Refused),
         }
-        self.core.copy_direct(&mut self.neighbours[index], qp, &sent.packet, &self.scratch.pieces)
+        let (neighbour, pieces) = (&mut self.neighbours[index], &self.scratch.pieces);
+        self.core.copy_direct(neighbour, qp, &sent.packet, pieces, Reach::Anywhere)
     }
 }

@@ -8,6 +8,7 @@ use umlx5_hw::qp::{QpState, Service};
 use umlx5_hw::wqe::{Opcode, SendFlags};
 use umlx5_hw::{Mkey, Qpn};
 
+use super::direct::Reach;
 use super::pace::{MAX_DIRECT, Signs};
 use super::packet::Packet;
 use super::paging::Side;
@@ -15,7 +16,7 @@ use super::replies::Sent;
 use super::retry::Setback;
 use super::wqe::{Message, Wqe};
 use crate::engine::{Core, Engine, Scratch};
-use crate::key::Umr;
+use crate::key::{Keys, Umr};
 use crate::memory::{Piece, Pieces};
 use crate::neighbour::{Neighbour, Neighbours};
 use crate::qp::{Blame, Qp, Sending};
@@ -202,24 +203,34 @@ impl Requester<'_> {
                 Stop::Stalled
             }));
         };
-        if opcode.is_plain_copy() && self.goes_direct(index, packet.remaining) {
+        if opcode.is_plain_copy() && self.qp.send.state.in_flight == 0 {
             let length = packet.remaining.min(MAX_DIRECT);
-            if length > packet.length() {
-                message.local.locate(next.offset, length, &self.core.keys, access, pieces)?;
+            let locate = |keys: &Keys, length, pieces: &mut Pieces| {
+                message.local.locate(next.offset, length, keys, access, pieces)
+            };
+            for reach in [Reach::Shared, Reach::Anywhere] {
+                if !self.goes_direct(index, packet.remaining, reach) {
+                    continue;
+                }
+                if length > packet.length() {
+                    locate(&self.core.keys, length, pieces)?;
+                }
+                let neighbour = &mut self.neighbours[index];
+                if self.core.copy_direct(neighbour, self.qp, &packet, pieces, reach).is_ok() {
+                    return Ok(self.copied(index, wqe, &message, length, reach));
+                }
+                locate(&self.core.keys, packet.length(), pieces)?;
             }
-            if self.core.copy_direct(&mut self.neighbours[index], self.qp, &packet, pieces).is_ok()
-            {
-                return Ok(self.copied(index, wqe, &message, length));
-            }
-            message.local.locate(next.offset, packet.length(), &self.core.keys, access, pieces)?;
         }
         self.send_packet(index, wqe, &message, packet, pieces)
     }
 
     #[inline]
-    fn goes_direct(&mut self, index: usize, length: usize) -> bool {
+    fn goes_direct(&mut self, index: usize, length: usize, reach: Reach) -> bool {
         let Neighbour { peer, door, sent, pace, unresponsive, .. } = &mut self.neighbours[index];
-        if self.qp.send.state.in_flight != 0 || !door.is_open() {
+        if reach == Reach::Shared {
+            return peer.shares_memory();
+        } else if !door.is_open() {
             return false;
         }
         let signs = Signs {
@@ -237,6 +248,7 @@ impl Requester<'_> {
         wqe: &Wqe<'_>,
         message: &Message<'_>,
         length: usize,
+        reach: Reach,
     ) -> Option<Stop> {
         let send = &mut self.qp.send.state;
         send.retry.succeeded();
@@ -246,11 +258,10 @@ impl Requester<'_> {
         }
         self.finish_here(wqe, message.length);
         let neighbour = &mut self.neighbours[index];
-        neighbour.pace.copied(
-            length,
-            wqe.control.flags().contains(SendFlags::SIGNALLED),
-            Instant::now,
-        );
+        if reach == Reach::Anywhere {
+            let signalled = wqe.control.flags().contains(SendFlags::SIGNALLED);
+            neighbour.pace.copied(length, signalled, Instant::now);
+        }
         // A program that now spins on its memory would keep the peer from answering for a time slice.
         self.core.should_yield |= wqe.control.opcode() == Opcode::WRITE
             && self.core.member.shares_processor_with(&neighbour.peer);
