@@ -3,22 +3,51 @@
 use std::env;
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result};
 use umlx5_fabric::{FABRIC_VAR, Fabric, Settings};
+use umlx5_nic::model::Choice;
+
+use crate::failure::one_line;
 
 #[derive(clap::Args)]
 pub(crate) struct DeviceOptions {
     /// Join the fabric kept in DIR, creating it if need be. Programs on one fabric reach each other
-    /// [default: $UMLX5_FABRIC, or else this user's own fabric]
+    /// [default: $UMLX5_FABRIC, or else this user's own fabric for the card]
     #[arg(long, value_name = "DIR")]
     fabric: Option<PathBuf>,
+
+    /// The card model, as `umlx5 cards` lists them [default: that of $UMLX5_FABRIC, or else
+    /// connectx-7]
+    #[arg(long, value_name = "NAME")]
+    card: Option<String>,
+
+    /// Override a capability or limit of the card. May be repeated
+    #[arg(long = "cap", value_name = "NAME=VALUE")]
+    capabilities: Vec<String>,
 }
 
 impl DeviceOptions {
     pub(crate) fn open_fabric(&self) -> Result<Fabric> {
         let directory = self.fabric.clone().or_else(inherited_fabric);
-        // The error's own line names its cause, which a chain of sources would repeat.
-        Fabric::open(directory.as_deref(), &Settings::default()).map_err(|error| anyhow!("{error}"))
+        Fabric::open(directory.as_deref(), &self.settings()?).map_err(one_line)
+    }
+
+    fn settings(&self) -> Result<Settings> {
+        if self.fabric.is_none()
+            && self.card.is_none()
+            && self.capabilities.is_empty()
+            && let Some(Ok(inherited)) = inherited_fabric().as_deref().map(Fabric::join)
+        {
+            return Ok(inherited.settings().clone());
+        }
+        let mut choice = self.card.as_deref().map_or(Ok(Choice::default()), Choice::model)?;
+        for text in &self.capabilities {
+            let (name, value) = text.split_once('=').with_context(|| {
+                format!("--cap takes NAME=VALUE, not {text:?}; `umlx5 cards` lists the names")
+            })?;
+            choice.set(name, value)?;
+        }
+        Ok(choice.settings())
     }
 }
 

@@ -10,12 +10,10 @@ use std::path::Path;
 use crate::library;
 
 /// This process's environment, with `variables` set.
-pub(crate) fn inherited_with<const N: usize>(
-    variables: [(&str, OsString); N],
-) -> Vec<(OsString, OsString)> {
+pub(crate) fn inherited_with(variables: Vec<(&str, OsString)>) -> Vec<(OsString, OsString)> {
     let mut environment: Vec<_> = env::vars_os().collect();
     environment.retain(|(name, _)| variables.iter().all(|(ours, _)| name != ours));
-    environment.extend(variables.map(|(name, value)| (name.into(), value)));
+    environment.extend(variables.into_iter().map(|(name, value)| (name.into(), value)));
     environment
 }
 

@@ -57,7 +57,12 @@ impl From<anyhow::Error> for Failure {
     }
 }
 
-fn printable(text: &str) -> String {
+/// Keeps only an error's own line, for one that names its cause and also chains to it.
+pub(crate) fn one_line(error: impl std::error::Error) -> anyhow::Error {
+    anyhow::anyhow!("{error}")
+}
+
+pub(crate) fn printable(text: &str) -> String {
     text.chars()
         .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() })
         .collect()

@@ -6,6 +6,8 @@
 // The entry point is `os::main`.
 #![cfg_attr(not(test), no_main)]
 
+mod cache;
+mod cards;
 mod device_options;
 mod environment;
 mod failure;
@@ -29,6 +31,9 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Run),
+    Cache(cache::Cache),
+    /// List the card models, and the capabilities that `run --cap` can override
+    Cards,
 }
 
 fn dispatch() -> Result<(), Failure> {
@@ -40,5 +45,7 @@ fn dispatch() -> Result<(), Failure> {
     })?;
     match cli.command {
         Command::Run(run) => match run.execute()? {},
+        Command::Cache(cache) => Ok(cache.execute()?),
+        Command::Cards => Ok(cards::list()?),
     }
 }

@@ -9,6 +9,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use umlx5_fabric::{FABRIC_VAR, TRACER_VAR};
+use umlx5_soft::PROFILE_VAR;
 
 use crate::device_options::{DeviceOptions, inherited_fabric};
 use crate::failure::Failure;
@@ -24,6 +25,11 @@ pub(crate) struct Run {
     #[command(flatten)]
     device: DeviceOptions,
 
+    /// The key cache's starting limits: small, linux or empty [default: $UMLX5_CACHE_PROFILE, or
+    /// else small]
+    #[arg(long, value_name = "NAME")]
+    cache_profile: Option<String>,
+
     /// The command and its arguments
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -37,19 +43,26 @@ impl Run {
     }
 
     /// Sets up what the program will look for, and returns the variables that lead it there.
-    fn prepare(&self) -> Result<[(&'static str, OsString); 4]> {
+    fn prepare(&self) -> Result<Vec<(&'static str, OsString)>> {
+        // A wrong name is refused here, and not when the program opens the device.
+        match &self.cache_profile {
+            Some(name) => umlx5_soft::profile_named(name)?,
+            None => umlx5_soft::profile_from_environment().context(PROFILE_VAR)?,
+        };
         let fabric = self.device.open_fabric()?;
         umlx5_uverbs::sysfs::publish(&fabric).with_context(|| {
             format!("cannot write the device's files in {}", fabric.path().display())
         })?;
         let library = library::install()?;
         let inherited = |name| env::var_os(name).unwrap_or_default();
-        Ok([
+        let mut variables = vec![
             (FABRIC_VAR, fabric.path().into()),
             (TRACER_VAR, tracer(fabric.path())?),
             ("LD_PRELOAD", environment::ld_preload(&library, &inherited("LD_PRELOAD"))),
             ("ASAN_OPTIONS", environment::asan_options(&inherited("ASAN_OPTIONS"))),
-        ])
+        ];
+        variables.extend(self.cache_profile.iter().map(|name| (PROFILE_VAR, name.into())));
+        Ok(variables)
     }
 }
 

@@ -85,9 +85,9 @@ pub fn report(fabric: &Fabric, peer: &Peer) -> Result<CacheReport, ControlError>
     ask(fabric, peer, &Question::Report)
 }
 
-/// Asks whether `peer` would accept `change`.
-pub fn check(fabric: &Fabric, peer: &Peer, change: Change) -> Result<(), ControlError> {
-    ask(fabric, peer, &Question::Check(change)).map(drop)
+/// Asks whether `peer` would accept `change`, and returns its cache as it still is.
+pub fn check(fabric: &Fabric, peer: &Peer, change: Change) -> Result<CacheReport, ControlError> {
+    ask(fabric, peer, &Question::Check(change))
 }
 
 /// Has `peer` make `change`, and returns its cache afterwards.
