@@ -25,5 +25,7 @@ pub use pin::{Extent, Pin};
 pub use queue::{
     Attributes, Cq, CqConfig, CqRing, Mask, Qp, QpConfig, QueueMemory, ReceiveRing, SendRing,
 };
-pub use region::{FastRegion, Fmr, IndirectKey, Interleave, Path, Region, Registration, Stripe};
+pub use region::{
+    FastRegion, Fmr, IndirectKey, Interleave, Path, Region, Registration, Source, Stripe,
+};
 pub use umr::Umr;

@@ -90,10 +90,16 @@ impl SendRing {
         self.head = self.head.wrapping_add(wqe::blocks(segments));
     }
 
+    /// Lets the card see all that has been written. It need not look until the doorbell rings.
+    #[inline]
+    pub fn publish(&self) {
+        self.view.record.publish(SEND_RECORD, self.head.into());
+    }
+
     /// Hands all that has been written to the card.
     #[inline]
     pub fn ring_doorbell(&self, hca: &dyn Hca) {
-        self.view.record.publish(SEND_RECORD, self.head.into());
+        self.publish();
         hca.ring_doorbell(self.qpn);
     }
 

@@ -23,7 +23,7 @@ pub use fmr::Fmr;
 pub use indirect::{IndirectKey, Interleave, Stripe};
 pub(crate) use paging::Pager;
 pub(crate) use plan::umr_can_load;
-pub use plan::{Path, Registration};
+pub use plan::{Path, Registration, Source};
 
 use crate::key::Key;
 use crate::umr::{Table, Umr};
@@ -50,18 +50,19 @@ enum Backing {
     Paged(Arc<Paged>),
 }
 
-/// Checks a registration, pins its memory unless that is paged, and plans its key.
+/// Checks a registration, pins its memory unless that is pinned or paged, and plans its key.
 #[inline]
-fn prepare(pd: &Pd, registration: &Registration) -> Result<(Plan, Backing), Error> {
-    let (device, Registration { address, length, rights, on_demand, .. }) =
-        (&pd.device, *registration);
+fn prepare(pd: &Pd, source: &Source) -> Result<(Plan, Backing), Error> {
+    let (device, registration) = (&pd.device, &source.registration);
+    let Registration { address, length, rights, on_demand, .. } = *registration;
     registration.check()?;
     plan::effective_rights(rights, device.caps())?;
     let pin = match on_demand {
         true => paging::check_supported(device).map(|()| None)?,
+        false if source.pinned.is_some() => None,
         false => Some(Pin::new(pd, address, length, rights.writes())?),
     };
-    let pinned = pin.as_ref().map(|pin| pin.whole().pinned);
+    let pinned = source.pinned.or(pin.as_ref().map(|pin| pin.whole().pinned));
     let plan = Plan::new(registration, pinned, device.caps(), device.host_caps())?;
     Ok((plan, pin.map_or(Backing::Nothing, Backing::Pinned)))
 }
@@ -72,12 +73,14 @@ impl Region {
     /// # Safety
     /// Until the region is deregistered without error, the card may use the memory at any time as its
     /// rights allow. Unless it is paged on demand, it must stay mapped, or the card be told otherwise.
+    /// A pin that `source` names must be a writable one of `pd`, and last as long.
     #[inline]
-    pub unsafe fn register(pd: &Arc<Pd>, registration: Registration) -> Result<Self, Error> {
-        if registration.is_implicit() {
-            return paging::register_implicit(pd, registration);
+    pub unsafe fn register(pd: &Arc<Pd>, source: impl Into<Source>) -> Result<Self, Error> {
+        let source = source.into();
+        if source.registration.is_implicit() {
+            return paging::register_implicit(pd, source.registration);
         }
-        let (mut region, plan) = Self::begin(pd, registration)?;
+        let (mut region, plan) = Self::begin(pd, source)?;
         let loaded = region.loaded().and_then(|loaded| loaded.load(&pd.device, pd.number(), &plan));
         region.finish(loaded).map(|()| region)
     }
@@ -88,9 +91,9 @@ impl Region {
     /// As for [`Self::register`].
     pub unsafe fn register_all(
         pd: &Arc<Pd>,
-        registrations: &[Registration],
+        sources: &[impl Into<Source> + Copy],
     ) -> Result<Vec<Self>, Error> {
-        let begun = registrations.iter().map(|&registration| Self::begin(pd, registration));
+        let begun = sources.iter().map(|&source| Self::begin(pd, source.into()));
         let (mut regions, plans): (Vec<Self>, Vec<Plan>) = begun.collect::<Result<_, _>>()?;
         let mut tables: Vec<Table> = plans.iter().map(|_| Table::default()).collect();
         let mut outcomes = vec![Ok(()); regions.len()];
@@ -139,10 +142,10 @@ impl Region {
 
     /// A region whose key has yet to be loaded.
     #[inline]
-    fn begin(pd: &Arc<Pd>, registration: Registration) -> Result<(Self, Plan), Error> {
-        let (plan, backing) = prepare(pd, &registration)?;
+    fn begin(pd: &Arc<Pd>, source: Source) -> Result<(Self, Plan), Error> {
+        let (plan, backing) = prepare(pd, &source)?;
         let loaded = Loaded::obtain(&pd.device, pd.number(), &plan)?;
-        Ok((Self::around(pd, loaded, backing, registration), plan))
+        Ok((Self::around(pd, loaded, backing, source.registration), plan))
     }
 
     #[inline]
@@ -195,16 +198,16 @@ impl Region {
     pub unsafe fn reregister(
         &mut self,
         pd: &Arc<Pd>,
-        registration: Registration,
+        source: impl Into<Source>,
     ) -> Result<(), Error> {
-        let prepared =
-            (!registration.is_implicit()).then(|| prepare(pd, &registration)).transpose()?;
+        let source @ Source { registration, .. } = source.into();
+        let prepared = (!registration.is_implicit()).then(|| prepare(pd, &source)).transpose()?;
         let (loaded, old, device) = (self.loaded()?, self.registration, &pd.device);
         let in_place = prepared
             .filter(|(plan, _)| loaded.can_hold(plan) && !old.on_demand && !registration.on_demand);
         let Some((plan, backing)) = in_place else {
             // SAFETY: passed on to the caller.
-            let replacement = unsafe { Self::register(pd, registration) }?;
+            let replacement = unsafe { Self::register(pd, source) }?;
             return std::mem::replace(self, replacement).deregister();
         };
         let same_pages = !plan.kind.indirect

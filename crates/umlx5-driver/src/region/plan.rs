@@ -11,7 +11,7 @@ use umlx5_hw::{PAGE_SHIFT, PAGE_SIZE, Pinned};
 
 use crate::cache::{self, Kind};
 use crate::umr::{Mapping, Table};
-use crate::{Error, key, pin};
+use crate::{Error, Extent, key, pin};
 
 /// What to register.
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +27,30 @@ pub struct Registration {
     /// Pin nothing, and find pages as they are used. From address zero for `usize::MAX` bytes, that
     /// covers the whole process.
     pub on_demand: bool,
+}
+
+/// A registration, whose memory may be pinned already.
+#[derive(Clone, Copy, Debug)]
+pub struct Source {
+    pub(super) registration: Registration,
+    pub(super) pinned: Option<Pinned>,
+}
+
+impl Source {
+    /// Registers `extent` from I/O address `iova`, without pinning it again.
+    #[inline]
+    pub fn pinned(extent: Extent, iova: usize, rights: Rights) -> Self {
+        let Extent { pinned, address, length } = extent;
+        let registration = Registration { address, length, iova, rights, on_demand: false };
+        Self { registration, pinned: Some(pinned) }
+    }
+}
+
+impl From<Registration> for Source {
+    #[inline]
+    fn from(registration: Registration) -> Self {
+        Self { registration, pinned: None }
+    }
 }
 
 /// How a region got its key.
