@@ -1,0 +1,111 @@
+//! An open device.
+
+use std::fmt;
+use std::sync::Arc;
+
+use umlx5_driver::{self as driver, DoorbellPage};
+
+use crate::cache::{BucketReport, Tuning};
+use crate::soft::Sharer;
+use crate::{CompletionQueue, DeviceOptions, Domain, Result};
+
+/// An open card and its driver. Clones are the same device.
+#[derive(Clone)]
+pub struct Device {
+    pub(crate) page: Arc<DoorbellPage>,
+    pub(crate) driver: Arc<driver::Device>,
+    pub(crate) sharer: Sharer,
+}
+
+/// What a device can do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// [`Op::fetch_add`](crate::Op::fetch_add) and [`Op::compare_swap`](crate::Op::compare_swap).
+    pub atomics: bool,
+    /// [`RegionOptions::on_demand`](crate::RegionOptions::on_demand).
+    pub on_demand: bool,
+    /// [`Domain::register_implicit`].
+    pub implicit_on_demand: bool,
+    /// [`QueuePair::map`](crate::QueuePair::map).
+    pub fast_registration: bool,
+    /// [`Domain::fmr_pool`].
+    pub fmr: bool,
+    /// [`Domain::window`].
+    pub windows: bool,
+    /// The bytes in the longest message.
+    pub max_message: usize,
+    /// The entries in the largest completion queue.
+    pub max_completions: usize,
+}
+
+impl Device {
+    /// Opens the default device: see [`DeviceOptions`].
+    pub fn open() -> Result<Self> {
+        Self::options().open()
+    }
+
+    /// Starts choosing another.
+    pub fn options() -> DeviceOptions {
+        DeviceOptions::default()
+    }
+
+    pub(crate) fn new(driver: Arc<driver::Device>, sharer: Sharer) -> Result<Self> {
+        Ok(Self { page: DoorbellPage::new(&driver)?, driver, sharer })
+    }
+
+    /// What it can do.
+    pub fn capabilities(&self) -> Capabilities {
+        let (caps, host) = (self.driver.caps(), self.driver.host_caps());
+        Capabilities {
+            atomics: caps.atomic(),
+            on_demand: self.driver.pages_on_demand(),
+            implicit_on_demand: self.driver.pages_implicitly(),
+            fast_registration: host.fast_reg(),
+            fmr: host.fmr(),
+            windows: !caps.umr_indirect_mkey_disabled(),
+            max_message: 1 << caps.log_max_msg(),
+            max_completions: 1 << caps.log_max_cq_sz(),
+        }
+    }
+
+    /// Makes a protection domain.
+    pub fn domain(&self) -> Result<Domain> {
+        Domain::new(self)
+    }
+
+    /// Makes a completion queue with at least `entries`.
+    ///
+    /// Each queue pair reserves an entry for all that it can have outstanding, which is 256 by
+    /// default, so the queue can never overflow.
+    pub fn completion_queue(&self, entries: usize) -> Result<CompletionQueue> {
+        CompletionQueue::new(self, entries)
+    }
+
+    /// The buckets of the key cache, as `umlx5 cache` shows them.
+    pub fn cache_report(&self) -> Vec<BucketReport> {
+        self.driver.cache().report()
+    }
+
+    /// Changes the bucket whose keys hold 2^`order` pages, wholly or not at all.
+    pub fn tune_cache(&self, order: u8, tuning: Tuning) -> Result<()> {
+        Ok(self.driver.cache().tune(order, tuning)?)
+    }
+
+    /// How many firmware commands the driver has issued. They are slow on a real card, and the
+    /// caches exist to avoid them.
+    pub fn commands(&self) -> u64 {
+        self.driver.commands()
+    }
+
+    /// How many 4 KiB pages are pinned.
+    pub fn pinned_pages(&self) -> usize {
+        self.driver.registered_pages()
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.capabilities()).finish()
+    }
+}

@@ -1,0 +1,113 @@
+//! Opening a device, and looking at it.
+
+use umlx5::cache::{Profile, Tuning};
+use umlx5::*;
+
+use crate::rig::{End, Rig};
+
+#[test]
+fn everything_can_cross_threads() {
+    fn check<T: Send + Sync>() {}
+    check::<(Device, Domain, Buffer, Region, Window, AddressSpace, QueuePair, CompletionQueue)>();
+    check::<(Completion, Mapping, FmrPool, FmrMapping, Rejected<Memory>)>();
+}
+
+#[test]
+fn a_fabric_keeps_its_card() {
+    let fabric = tempfile::tempdir().unwrap();
+    let options = Device::options().fabric(fabric.path());
+    let first = options.clone().card("Connect-IB").capability("atomic", 0).open().unwrap();
+    let capabilities = first.capabilities();
+    assert!(!capabilities.fmr && !capabilities.atomics && capabilities.fast_registration);
+    assert_eq!(options.open().unwrap().capabilities(), capabilities);
+    let other = options.card("connectx-5").open().unwrap_err();
+    assert!(other.to_string().contains("card=connect-ib"), "{other}");
+}
+
+#[test]
+fn a_wrong_choice_names_the_right_ones() {
+    let fabric = tempfile::tempdir().unwrap();
+    let options = || Device::options().fabric(fabric.path());
+    for (options, hint) in [
+        (options().card("cx9"), "connectx-7"),
+        (options().capability("odp", 1), "log_max_msg"),
+        (options().capability("log_max_msg", 300), "from 8 to 30"),
+    ] {
+        let error = options.open().unwrap_err();
+        assert!(matches!(error, Error::Open(_)) && error.to_string().contains(hint), "{error}");
+    }
+    assert_eq!(fabric.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn the_key_cache_is_reported_and_tuned() {
+    let fabric = tempfile::tempdir().unwrap();
+    let options = Device::options().fabric(fabric.path());
+    let device = options.clone().cache_profile(Profile::Empty).open().unwrap();
+    let first = |device: &Device| device.cache_report()[0];
+    device.tune_cache(2, Tuning { size: Some(3), ..Tuning::default() }).unwrap();
+    let _region = device.domain().unwrap().register(vec![0; 10], Access::READ).unwrap();
+    let before = first(&device);
+    assert_eq!((before.order, before.size, before.cur, before.miss), (2, 3, 2, 0));
+
+    let impossible = device.tune_cache(2, Tuning { limit: Some(4), ..Tuning::default() });
+    refused!(impossible, Error::Driver(DriverError::SizeBelowLimit { size: 3, limit: 4 }));
+    assert_eq!(first(&device), before);
+    assert_eq!(first(&options.cache_profile(Profile::Small).open().unwrap()).limit, 8);
+}
+
+#[test]
+fn what_the_card_lacks_is_refused() {
+    let lacking = ["atomic", "pg", "fast_reg", "fmr"].iter();
+    let options = lacking.fold(Device::options(), |options, name| options.capability(*name, 0));
+    let rig = Rig::with(options.capability("umr_indirect_mkey_disabled", 1));
+    let (domain, (near, _far)) = (&rig.near, rig.connect());
+    rejected!(domain.register(vec![0; 8], Access::ATOMIC), Error::Unsupported(_));
+    let paged = domain.register(vec![0; 8], RegionOptions::default().on_demand());
+    rejected!(paged, Error::Driver(DriverError::NotPageable(_)));
+    refused!(domain.window(WindowKind::Type1), Error::Unsupported(_));
+    refused!(domain.fmr_pool(FmrPoolOptions::new(1, 1, Access::READ)), Error::Unsupported(_));
+    let pooled = QueuePairOptions::new().sends(2).receives(0).fast_pool(1, 1);
+    refused!(domain.queue_pair(&near.cq, &pooled), Error::Unsupported(_));
+    let word = Remote { length: 8, ..Remote::default() };
+    rejected!(near.qp.post(0, Op::fetch_add(rig.filled(8, 0), word, 1)), Error::Unsupported(_));
+}
+
+#[test]
+fn impossible_queues_are_refused() {
+    let rig = Rig::new();
+    let (device, options) = (rig.near.device(), QueuePairOptions::new);
+    refused!(device.completion_queue(usize::MAX), Error::Limit { .. });
+    let cq = device.completion_queue(256).unwrap();
+    let make = |options: QueuePairOptions| rig.near.queue_pair(&cq, &options);
+    refused!(make(options().sends(usize::MAX)), Error::Limit { limit: 8192, .. });
+    refused!(make(options().receives(usize::MAX)), Error::Limit { limit: 32768, .. });
+    refused!(make(options().pieces(33)), Error::Limit { limit: 32, .. });
+    refused!(make(options().inline(973)), Error::Limit { limit: 972, .. });
+    refused!(make(options().receiver_retries(7)), Error::Limit { limit: 6, .. });
+    refused!(make(options().fast_pool(1, usize::MAX)), Error::Limit { .. });
+    refused!(make(options().mtu(1500)), Error::Invalid(_));
+    refused!(make(options().timeout(std::time::Duration::MAX, 1)), Error::Invalid(_));
+    refused!(rig.far.queue_pair(&cq, &options()), Error::Invalid(_));
+
+    // The completion queue must have room for all that could be outstanding.
+    refused!(make(options().receives(129)), Error::Limit { value: 257, limit: 256, .. });
+    let filling = make(options()).unwrap();
+    refused!(make(options().sends(2)), Error::Limit { .. });
+    drop(filling);
+    make(options()).unwrap();
+}
+
+#[test]
+fn an_address_survives_being_text() {
+    let rig = Rig::new();
+    let end = End::new(&rig.near, &QueuePairOptions::new());
+    let address = end.qp.address();
+    assert_eq!(format!(" {address}\0\n").to_uppercase().parse::<Address>().unwrap(), address);
+    for text in [String::new(), format!("{address}:0"), format!("0{address}"), "é".repeat(51)] {
+        refused!(text.parse::<Address>(), Error::Address(_));
+    }
+    refused!(end.qp.connect(Address { queue_pair: 1 << 24, ..address }), Error::Limit { .. });
+    end.qp.connect(address).unwrap();
+    refused!(end.qp.connect(address), Error::Invalid(_));
+}
