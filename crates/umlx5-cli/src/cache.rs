@@ -134,12 +134,18 @@ fn ask_all(
 
 impl Listing {
     fn print(&self, out: &mut impl Write) -> io::Result<()> {
-        let CacheReport { program, registered_pages, commands, buckets } = &self.report;
+        let CacheReport { program, registered_pages, commands, buckets, .. } = &self.report;
+        let CacheReport { fresh_keys, chunked_keys, command_keys, .. } = &self.report;
         writeln!(
             out,
             "process {} ({}): {registered_pages} registered pages, {commands} firmware commands",
             self.pid,
             printable(program),
+        )?;
+        writeln!(
+            out,
+            "  keys not from the cache: {fresh_keys} fresh, {chunked_keys} loaded in chunks, \
+             {command_keys} loaded by command"
         )?;
         writeln!(out, "  kind       order     size      cur    limit     miss")?;
         buckets.iter().try_for_each(|Bucket { kind, order, size, cur, limit, miss }| {

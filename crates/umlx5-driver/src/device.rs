@@ -15,7 +15,8 @@ use crate::Error;
 use crate::cache::{KeyCache, Kind, Profile};
 use crate::firmware::{Answer, Firmware, Object};
 use crate::key::Key;
-use crate::region::Pager;
+use crate::region::{Pager, Uncached};
+use crate::sync::{Mutex, lock};
 use crate::umr::UmrQueue;
 
 /// The driver of one card. Dropping it, after everything made from it, leaves nothing on the card.
@@ -27,6 +28,7 @@ pub struct Device {
     /// The card names pinned memory by handle, so regions are indirect keys.
     pub(crate) by_handle: bool,
     pub(crate) registered_pages: Arc<AtomicUsize>,
+    pub(crate) uncached: Mutex<Uncached>,
     pub(crate) firmware: Arc<Firmware>,
 }
 
@@ -41,8 +43,17 @@ impl Device {
         let worker = cache.clone();
         let refiller = umlx5_hw::spawn_quiet("umlx5-cache", move || worker.work());
         let refiller = Some(refiller.map_err(|error| Error::Thread(error.kind()))?);
-        let (pager, registered_pages) = (Pager::default(), Arc::default());
-        Ok(Arc::new(Self { pager, cache, refiller, umr, by_handle, registered_pages, firmware }))
+        let (pager, registered_pages, uncached) = Default::default();
+        Ok(Arc::new(Self {
+            pager,
+            cache,
+            refiller,
+            umr,
+            by_handle,
+            registered_pages,
+            uncached,
+            firmware,
+        }))
     }
 
     /// The card, for ringing doorbells, arming and making progress.
@@ -93,6 +104,11 @@ impl Device {
         self.registered_pages.load(Ordering::Relaxed)
     }
 
+    /// How many regions have had keys that were not the cache's.
+    pub fn uncached(&self) -> Uncached {
+        *lock(&self.uncached)
+    }
+
     /// Fails once the card is in internal error.
     pub fn check_alive(&self) -> Result<(), Error> {
         self.firmware.check_alive()
@@ -139,7 +155,8 @@ impl Pd {
         if let Some(key) = self.table_key.get() {
             return Ok(key.number());
         }
-        let key = Key::for_tables(&self.device.firmware, self.number())?;
+        let Device { cache, firmware, .. } = &*self.device;
+        let key = cache.making_room(|| Key::for_tables(firmware, self.number()))?;
         Ok(self.table_key.get_or_init(|| key).number())
     }
 }

@@ -12,6 +12,8 @@ mod error;
 mod events;
 mod firmware;
 mod key;
+#[cfg(test)]
+mod model_checks;
 mod pin;
 mod queue;
 mod region;
@@ -26,6 +28,6 @@ pub use queue::{
     Attributes, Cq, CqConfig, CqRing, Mask, Qp, QpConfig, QueueMemory, ReceiveRing, SendRing,
 };
 pub use region::{
-    FastRegion, Fmr, IndirectKey, Interleave, Path, Region, Registration, Source, Stripe,
+    FastRegion, Fmr, IndirectKey, Interleave, Path, Region, Registration, Source, Stripe, Uncached,
 };
 pub use umr::Umr;

@@ -3,12 +3,12 @@
 #[cfg(test)]
 pub(crate) use shuttle::{
     sync::{Condvar, Mutex, MutexGuard},
-    thread::yield_now,
+    thread::{sleep, yield_now},
 };
 #[cfg(not(test))]
 pub(crate) use std::{
     sync::{Condvar, Mutex, MutexGuard},
-    thread::yield_now,
+    thread::{sleep, yield_now},
 };
 
 /// No lock here is held across foreign code, and each guards state that is whole between statements.

@@ -40,6 +40,12 @@ pub struct CacheReport {
     pub registered_pages: usize,
     /// The firmware commands that its driver has issued.
     pub commands: u64,
+    /// The keys that were made for regions because the cache could supply none.
+    pub fresh_keys: u64,
+    /// Those that were too large for the cache, and were loaded in chunks.
+    pub chunked_keys: u64,
+    /// Those that were made with their table in the command.
+    pub command_keys: u64,
     /// Its buckets.
     pub buckets: Vec<Bucket>,
 }
@@ -111,12 +117,16 @@ pub(crate) fn answer(question: &[u8], device: Option<&Device>) -> Vec<u8> {
             Question::Check(change) => device.cache().check(change.order, tuning(change))?,
             Question::Apply(change) => device.cache().tune(change.order, tuning(change))?,
         }
+        let uncached = device.uncached();
         Ok(CacheReport {
             program: String::from_utf8_lossy(&std::fs::read("/proc/self/comm")?)
                 .trim_end()
                 .to_owned(),
             registered_pages: device.registered_pages(),
             commands: device.commands(),
+            fresh_keys: uncached.fresh,
+            chunked_keys: uncached.chunked,
+            command_keys: uncached.command,
             buckets: device.cache().report().into_iter().map(Bucket::from).collect(),
         })
     };

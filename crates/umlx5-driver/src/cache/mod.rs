@@ -5,6 +5,8 @@
 //! runs under the cache's lock.
 
 mod buckets;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -125,9 +127,10 @@ pub(crate) fn order_of(entries: usize) -> u8 {
     FIRST_ORDER.max(bits.to_le_bytes()[0])
 }
 
-/// The order of the largest cached key. A larger table would overflow a UMR's 16-bit offset.
-pub(crate) fn last_order(caps: &HcaCaps) -> u8 {
-    if caps.umr_extended_translation_offset() { 17 } else { 16 }
+/// The order of the largest cached key. Without the extended offset, a table must fit one UMR.
+pub(crate) fn last_order(caps: &HcaCaps, indirect: bool) -> u8 {
+    let last = if caps.umr_extended_translation_offset() { 17 } else { 16 };
+    if indirect { caps.log_max_klm_list_size().min(last) } else { last }
 }
 
 struct State {
@@ -153,7 +156,8 @@ impl KeyCache {
         } else {
             Profile::Empty
         };
-        let buckets = Buckets::new(last_order(&firmware.caps), usual, profile, Instant::now());
+        let last = last_order(&firmware.caps, usual.indirect);
+        let buckets = Buckets::new(last, usual, profile, Instant::now());
         let state = Mutex::new(State { buckets, stopped: false });
         Self { state, work: Condvar::new(), firmware: firmware.clone(), pd, usual }
     }
@@ -218,8 +222,12 @@ impl KeyCache {
     }
 
     fn keys_lacking(&self, order: u8, Tuning { size, limit, .. }: Tuning) -> Result<usize, Error> {
-        at_most("a bucket's size", size.unwrap_or(0), 1 << self.firmware.caps.log_max_mkey())?;
-        lock(&self.state).buckets.check_tuning(BucketId { kind: self.usual, order }, size, limit)
+        let most = 1 << self.firmware.caps.log_max_mkey();
+        let buckets = &lock(&self.state).buckets;
+        let lacking = buckets.check_tuning(BucketId { kind: self.usual, order }, size, limit)?;
+        let total =
+            buckets.reports().map(|bucket| bucket.size).fold(lacking, usize::saturating_add);
+        at_most("the number of keys that the cache would own", total, most).map(|()| lacking)
     }
 
     /// Changes the usual kind's bucket of `order`, wholly or not at all.

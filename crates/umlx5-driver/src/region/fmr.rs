@@ -68,8 +68,7 @@ impl Fmr {
             "unmapping another card's FMRs",
         )?;
         let requests: Vec<_> = mapped.iter().map(|fmr| Umr::on(fmr.key()).free()).collect();
-        let mut outcomes = vec![Ok(()); requests.len()];
-        device.umr.run_all(&requests, |index, outcome| outcomes[index] = outcome);
+        let outcomes = device.umr.run_batch(&requests);
         let noted = mapped
             .iter_mut()
             .zip(outcomes)

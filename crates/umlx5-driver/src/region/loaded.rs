@@ -9,6 +9,7 @@ use umlx5_hw::{Mkey, Pdn};
 use super::plan::{Path, Plan};
 use crate::cache::{BucketId, Kind};
 use crate::key::Key;
+use crate::sync::lock;
 use crate::umr::{Table, Umr};
 use crate::{Device, Error};
 
@@ -59,6 +60,7 @@ impl Loaded {
         }
         let key =
             device.cache.making_room(|| Key::create(&device.firmware, context, table.padded()))?;
+        lock(&device.uncached).count(path);
         Ok(Self { key, path, bucket: None, kind, capacity })
     }
 
@@ -111,13 +113,10 @@ impl Loaded {
         Ok(request.in_domain(pd).granting(plan.rights, device.caps()).enabling(plan.mapping))
     }
 
-    /// Loads and enables the key, unless its table came with it.
+    /// Loads and enables the key.
     #[inline]
     pub(super) fn load(&self, device: &Device, pd: Pdn, plan: &Plan) -> Result<(), Error> {
-        match self.path {
-            Path::Command => Ok(()),
-            _ => device.umr.run(self.stage(device, pd, plan, &mut Table::default())?),
-        }
+        device.umr.run(self.stage(device, pd, plan, &mut Table::default())?)
     }
 
     /// The request that frees the key and takes it out of its user's domain.

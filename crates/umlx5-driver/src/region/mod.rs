@@ -11,22 +11,22 @@ mod indirect;
 mod loaded;
 mod paging;
 mod plan;
+mod reregister;
 
 use std::sync::Arc;
 
 use umlx5_hw::mkey::Rights;
-use umlx5_hw::wqe::UmrFlags;
-use umlx5_hw::{Mkey, PAGE_SIZE};
+use umlx5_hw::{Mkey, PAGE_SIZE, Pinned};
 
 pub use fast::FastRegion;
 pub use fmr::Fmr;
 pub use indirect::{IndirectKey, Interleave, Stripe};
 pub(crate) use paging::Pager;
 pub(crate) use plan::umr_can_load;
-pub use plan::{Path, Registration, Source};
+pub use plan::{Path, Registration, Source, Uncached};
 
 use crate::key::Key;
-use crate::umr::{Table, Umr};
+use crate::umr::Table;
 use crate::{Error, Pd, Pin};
 use loaded::Loaded;
 use paging::Paged;
@@ -47,6 +47,8 @@ pub struct Region {
 enum Backing {
     Nothing,
     Pinned(#[expect(dead_code, reason = "it is held, not read")] Pin),
+    /// Part of a pin that is the caller's.
+    Lent(Pinned),
     Paged(Arc<Paged>),
 }
 
@@ -57,14 +59,15 @@ fn prepare(pd: &Pd, source: &Source) -> Result<(Plan, Backing), Error> {
     let Registration { address, length, rights, on_demand, .. } = *registration;
     registration.check()?;
     plan::effective_rights(rights, device.caps())?;
-    let pin = match on_demand {
-        true => paging::check_supported(device).map(|()| None)?,
-        false if source.pinned.is_some() => None,
-        false => Some(Pin::new(pd, address, length, rights.writes())?),
+    let (pinned, backing) = match source.pinned {
+        Some(pinned) => (Some(pinned), Backing::Lent(pinned)),
+        None if on_demand => paging::check_supported(device).map(|()| (None, Backing::Nothing))?,
+        None => {
+            let pin = Pin::new(pd, address, length, rights.writes())?;
+            (Some(pin.whole().pinned), Backing::Pinned(pin))
+        }
     };
-    let pinned = source.pinned.or(pin.as_ref().map(|pin| pin.whole().pinned));
-    let plan = Plan::new(registration, pinned, device.caps(), device.host_caps())?;
-    Ok((plan, pin.map_or(Backing::Nothing, Backing::Pinned)))
+    Ok((Plan::new(registration, pinned, device.caps(), device.host_caps())?, backing))
 }
 
 impl Region {
@@ -76,13 +79,12 @@ impl Region {
     /// A pin that `source` names must be a writable one of `pd`, and last as long.
     #[inline]
     pub unsafe fn register(pd: &Arc<Pd>, source: impl Into<Source>) -> Result<Self, Error> {
-        let source = source.into();
-        if source.registration.is_implicit() {
-            return paging::register_implicit(pd, source.registration);
+        let (mut region, plan) = Self::begin(pd, source.into())?;
+        if let Some(plan) = plan {
+            let outcome = region.loaded()?.load(&pd.device, pd.number(), &plan);
+            region.finish(outcome)?;
         }
-        let (mut region, plan) = Self::begin(pd, source)?;
-        let loaded = region.loaded().and_then(|loaded| loaded.load(&pd.device, pd.number(), &plan));
-        region.finish(loaded).map(|()| region)
+        Ok(region)
     }
 
     /// Registers many buffers behind one doorbell, all of them or none.
@@ -94,29 +96,22 @@ impl Region {
         sources: &[impl Into<Source> + Copy],
     ) -> Result<Vec<Self>, Error> {
         let begun = sources.iter().map(|&source| Self::begin(pd, source.into()));
-        let (mut regions, plans): (Vec<Self>, Vec<Plan>) = begun.collect::<Result<_, _>>()?;
+        let (mut regions, plans): (Vec<Self>, Vec<_>) = begun.collect::<Result<_, _>>()?;
         let mut tables: Vec<Table> = plans.iter().map(|_| Table::default()).collect();
-        let mut outcomes = vec![Ok(()); regions.len()];
         let (mut requests, mut owners) = (Vec::new(), Vec::new());
-        for (index, table) in
-            tables.iter_mut().enumerate().filter(|(index, _)| plans[*index].path != Path::Command)
-        {
-            match regions[index].loaded()?.stage(&pd.device, pd.number(), &plans[index], table) {
-                Ok(request) => {
-                    requests.push(request);
-                    owners.push(index);
-                }
-                Err(error) => outcomes[index] = Err(error),
+        for ((region, plan), table) in regions.iter_mut().zip(&plans).zip(&mut tables) {
+            let Some(plan) = plan else { continue };
+            match region.loaded()?.stage(&pd.device, pd.number(), plan, table) {
+                Ok(request) => requests.push(request),
+                Err(error) => region.finish(Err(error))?,
             }
+            owners.push(region);
         }
-        pd.device.umr.run_all(&requests, |request, outcome| outcomes[owners[request]] = outcome);
+        let outcomes = pd.device.umr.run_batch(&requests);
         // Every failed key is discarded before the first error is returned.
-        let finished: Vec<_> = regions
-            .iter_mut()
-            .zip(outcomes)
-            .map(|(region, outcome)| region.finish(outcome))
-            .collect();
-        finished.into_iter().collect::<Result<(), _>>().map(|()| regions)
+        let finished =
+            owners.into_iter().zip(outcomes).map(|(owner, outcome)| owner.finish(outcome));
+        finished.fold(Ok(()), Result::and).map(|()| regions)
     }
 
     /// Makes a region of the whole address space, in which an I/O address is a process address.
@@ -140,12 +135,17 @@ impl Region {
         Self { loaded: Some(loaded), number, path, backing, registration, pd: pd.clone() }
     }
 
-    /// A region whose key has yet to be loaded.
+    /// A region with its key, and the plan to load that by unless it was made ready for use.
     #[inline]
-    fn begin(pd: &Arc<Pd>, source: Source) -> Result<(Self, Plan), Error> {
+    fn begin(pd: &Arc<Pd>, source: Source) -> Result<(Self, Option<Plan>), Error> {
+        let registration = source.registration;
+        if registration.is_implicit() {
+            return Ok((paging::register_implicit(pd, registration)?, None));
+        }
         let (plan, backing) = prepare(pd, &source)?;
         let loaded = Loaded::obtain(&pd.device, pd.number(), &plan)?;
-        Ok((Self::around(pd, loaded, backing, source.registration), plan))
+        let region = Self::around(pd, loaded, backing, registration);
+        Ok((region, (plan.path != Path::Command).then_some(plan)))
     }
 
     #[inline]
@@ -185,47 +185,6 @@ impl Region {
     #[inline]
     pub fn deregister(mut self) -> Result<(), Error> {
         self.give_up(Loaded::release)
-    }
-
-    /// Changes the region's domain, rights or memory.
-    ///
-    /// It keeps its key, tag included, whenever UMRs can make the change: that is, unless the new
-    /// table outgrows the key or the key was made with its table. A request that is refused changes
-    /// nothing. If the card fails instead, the region is left with no key.
-    ///
-    /// # Safety
-    /// As for [`Self::register`].
-    pub unsafe fn reregister(
-        &mut self,
-        pd: &Arc<Pd>,
-        source: impl Into<Source>,
-    ) -> Result<(), Error> {
-        let source @ Source { registration, .. } = source.into();
-        let prepared = (!registration.is_implicit()).then(|| prepare(pd, &source)).transpose()?;
-        let (loaded, old, device) = (self.loaded()?, self.registration, &pd.device);
-        let in_place = prepared
-            .filter(|(plan, _)| loaded.can_hold(plan) && !old.on_demand && !registration.on_demand);
-        let Some((plan, backing)) = in_place else {
-            // SAFETY: passed on to the caller.
-            let replacement = unsafe { Self::register(pd, source) }?;
-            return std::mem::replace(self, replacement).deregister();
-        };
-        let same_pages = !plan.kind.indirect
-            && (old.address, old.length, old.iova)
-                == (registration.address, registration.length, registration.iova);
-        let outcome = if same_pages {
-            // One request, so that transfers in flight never find the key free.
-            let update = Umr::on(self.number).flagged(UmrFlags::EXPECT_LIVE);
-            device.umr.run(update.in_domain(pd.number()).granting(plan.rights, device.caps()))
-        } else {
-            device
-                .umr
-                .run(loaded.revocation(device))
-                .and_then(|()| loaded.load(device, pd.number(), &plan))
-        };
-        self.finish(outcome)?;
-        (self.backing, self.registration, self.pd) = (backing, registration, pd.clone());
-        Ok(())
     }
 
     /// Loads the pages of an on-demand region ahead of their use, given by I/O address.

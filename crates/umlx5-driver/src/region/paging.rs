@@ -11,7 +11,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak, mpsc};
+use std::sync::{Arc, Weak, mpsc};
 
 use umlx5_hw::command::{Command, ObjectOut, ResumeIn};
 use umlx5_hw::mkey::{AccessMode, Klm, MTT_SIZE, OCTOWORD, Rights, TABLE_ALIGN};
@@ -23,6 +23,7 @@ use super::{Backing, Region, Registration, plan};
 use crate::events::{Subject, Subscription};
 use crate::firmware::Firmware;
 use crate::key::{self, Key};
+use crate::sync::{Mutex, lock};
 use crate::umr::{Table, Umr};
 use crate::{Device, Error, Pd, Pin};
 
@@ -32,10 +33,6 @@ const WINDOW: usize = 512;
 const ADDRESS_SPACE: usize = 1 << 47;
 /// The size of an implicit region's pieces, whose keys are the largest that the cache has.
 const PIECE_SHIFT: u8 = 29;
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 impl Device {
     /// Whether regions can be paged on demand. That takes UMRs on page addresses.

@@ -10,6 +10,7 @@ use umlx5_hw::mkey::{Klm, MAX_KLM_BYTES, Rights};
 use umlx5_hw::{PAGE_SHIFT, PAGE_SIZE, Pinned};
 
 use crate::cache::{self, Kind};
+use crate::error::at_most;
 use crate::umr::{Mapping, Table};
 use crate::{Error, Extent, key, pin};
 
@@ -64,6 +65,28 @@ pub enum Path {
     Chunked,
     /// Made with its table in the command.
     Command,
+}
+
+/// How many keys have been made for regions by each path but [`Path::Cached`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Uncached {
+    /// By [`Path::Fresh`].
+    pub fresh: u64,
+    /// By [`Path::Chunked`].
+    pub chunked: u64,
+    /// By [`Path::Command`].
+    pub command: u64,
+}
+
+impl Uncached {
+    pub(super) fn count(&mut self, path: Path) {
+        match path {
+            Path::Cached(_) => {}
+            Path::Fresh => self.fresh += 1,
+            Path::Chunked => self.chunked += 1,
+            Path::Command => self.command += 1,
+        }
+    }
 }
 
 /// Whether a UMR can load keys of this kind at all.
@@ -136,9 +159,12 @@ impl Plan {
         };
         let rights = effective_rights(rights, caps)?;
         let kind = Kind::for_rights(page_shift.is_none(), rights, caps);
+        if kind.indirect {
+            at_most("a region's pieces of 2 GiB", entries, 1 << caps.log_max_klm_list_size())?;
+        }
         let path = match cache::order_of(entries) {
             _ if !umr_can_load(caps, kind.indirect) => Path::Command,
-            order if order <= cache::last_order(caps) => Path::Cached(order),
+            order if order <= cache::last_order(caps, kind.indirect) => Path::Cached(order),
             _ if caps.umr_extended_translation_offset() => Path::Chunked,
             _ => Path::Command,
         };

@@ -5,7 +5,8 @@
 //!
 //! A failed request puts the queue pair in error, and the card flushes those behind it. Posting then
 //! stops until the last of them has come back, which is the barrier. The queue pair is reset, and the
-//! requests that were only flushed are posted again, so a failure reaches nobody but its owner.
+//! requests that were only flushed are posted again, so a failure reaches nobody but its owner. If the
+//! reset fails, so do they, and the next request tries it again.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -21,7 +22,7 @@ use super::Umr;
 use crate::firmware::{Firmware, Object};
 use crate::key::Key;
 use crate::queue::{Cq, CqRing, Qp, SendRing};
-use crate::sync::{Mutex, lock, yield_now};
+use crate::sync::{Mutex, lock, sleep, yield_now};
 use crate::{DoorbellPage, Error};
 
 /// How many requests may be in flight, and so how many one doorbell can carry.
@@ -40,6 +41,13 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 struct Ticket {
     call: u64,
     index: usize,
+}
+
+/// One caller's requests. As an iterator, it gives those that have yet to be posted.
+struct Call<'a> {
+    id: u64,
+    requests: &'a [Umr<'a>],
+    next: usize,
 }
 
 /// A request as it goes into the ring, kept in case it has to go in again.
@@ -61,8 +69,6 @@ struct State {
     finished: Vec<(Ticket, Result<(), Error>)>,
     /// The queue pair is in error, and nothing may be posted.
     draining: bool,
-    /// It could not be brought back, for this reason.
-    broken: Option<Error>,
     calls: u64,
 }
 
@@ -100,7 +106,6 @@ impl UmrQueue {
             flushed: Vec::new(),
             finished: Vec::new(),
             draining: false,
-            broken: None,
             calls: 0,
         };
         Ok(Self {
@@ -112,6 +117,11 @@ impl UmrQueue {
             timeout: TIMEOUT,
             firmware: firmware.clone(),
         })
+    }
+
+    #[cfg(test)]
+    pub(crate) fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
     }
 
     /// The driver's own domain, where no user's queue pair can reach a key.
@@ -136,77 +146,77 @@ impl UmrQueue {
         outcome
     }
 
-    /// Carries out `requests` in order, behind one doorbell as far as there is room, and gives `report`
-    /// the outcome of each. On return the card is done with all of them, whatever happened.
-    pub(crate) fn run_all(
-        &self,
-        requests: &[Umr<'_>],
-        mut report: impl FnMut(usize, Result<(), Error>),
-    ) {
+    /// Carries out `requests` in order, behind one doorbell as far as there is room.
+    pub(crate) fn run_batch(&self, requests: &[Umr<'_>]) -> Vec<Result<(), Error>> {
+        let mut outcomes = vec![Ok(()); requests.len()];
+        self.run_all(requests, |index, outcome| outcomes[index] = outcome);
+        outcomes
+    }
+
+    /// Gives `report` each request's outcome. On return the card is done with all, whatever happened.
+    fn run_all(&self, requests: &[Umr<'_>], mut report: impl FnMut(usize, Result<(), Error>)) {
         let mut state = lock(&self.state);
         state.calls += 1;
-        let (call, mut next, mut reported, mut waiting_since) = (state.calls, 0, 0, None);
+        let mut call = Call { id: state.calls, requests, next: 0 };
+        let (mut reported, mut waiting_since) = (0, None);
         loop {
-            next = self.submit(&mut state, call, requests, next);
-            self.reap(&mut state);
-            let before = reported;
-            for (ticket, result) in state.finished.extract_if(.., |(ticket, _)| ticket.call == call)
-            {
+            self.submit(&mut state, &mut call);
+            self.reap(&mut state, &mut call);
+            for (ticket, result) in state.finished.extract_if(.., |done| done.0.call == call.id) {
                 report(ticket.index, result);
-                reported += 1;
+                (reported, waiting_since) = (reported + 1, None);
             }
             if reported == requests.len() {
                 return;
-            } else if reported != before {
-                waiting_since = None;
-                continue;
             }
             let waited = waiting_since.get_or_insert_with(Instant::now).elapsed();
             if waited >= self.timeout {
-                self.give_up(&mut state, call);
-                continue;
+                self.give_up(&mut state, &mut call);
+                waiting_since = None;
             }
             drop(state);
             self.firmware.hca.progress();
             if waited < PATIENCE {
                 yield_now()
             } else {
-                std::thread::sleep(PATIENCE)
+                sleep(PATIENCE)
             }
             state = lock(&self.state);
         }
     }
 
-    /// Posts the requests from `next` on that there is room for, and returns the first that is left.
+    /// Posts as many of a call's requests as there is room for.
     #[inline]
-    fn submit(&self, state: &mut State, call: u64, requests: &[Umr<'_>], mut next: usize) -> usize {
+    fn submit(&self, state: &mut State, call: &mut Call<'_>) {
         let in_flight = state.posted.len();
-        while let Some(umr) = requests.get(next) {
-            let ticket = Ticket { call, index: next };
-            let usable = self.firmware.check_alive().and(state.broken.clone().map_or(Ok(()), Err));
-            if let Err(error) = usable.and_then(|()| umr.check(&self.firmware.caps)) {
-                state.finished.push((ticket, Err(error)));
-            } else if state.draining || state.posted.len() == DEPTH {
-                break;
-            } else {
-                state.post(umr.encode(INLINE_LIMIT, |parts| Request::new(ticket, umr.key, parts)));
+        while !state.draining
+            && state.posted.len() < DEPTH
+            && let Some((ticket, umr)) = call.next()
+        {
+            match self.firmware.check_alive().and_then(|()| umr.check(&self.firmware.caps)) {
+                Ok(()) => state
+                    .post(umr.encode(INLINE_LIMIT, |parts| Request::new(ticket, umr.key, parts))),
+                Err(error) => state.finished.push((ticket, Err(error))),
             }
-            next += 1;
         }
         if state.posted.len() != in_flight {
             state.ring.ring_doorbell(&*self.firmware.hca);
         }
-        next
     }
 
     /// Hands out the completions that have come, and recovers once a failure has drained.
     #[inline]
-    fn reap(&self, state: &mut State) {
+    fn reap(&self, state: &mut State, call: &mut Call<'_>) {
         self.read_completions(state);
-        if let Err(dead) = self.firmware.check_alive() {
-            state.abandon(dead);
-        } else if state.draining && state.posted.is_empty() {
-            self.recover(state, |_| None);
+        let mut usable = self.firmware.check_alive();
+        if usable.is_ok() && state.draining && state.posted.is_empty() {
+            usable = self.qp.reset_umr().and_then(|()| self.restart(state));
+        }
+        if let Err(error) = usable {
+            // The card is dead or the queue pair is stopped, so nothing that was posted will run.
+            state.flushed.extend(state.posted.drain(..));
+            state.fail_flushed(|_| Some(error.clone()));
+            call.fail_rest(state, |_| error.clone());
         }
     }
 
@@ -231,62 +241,73 @@ impl UmrQueue {
         }
     }
 
-    /// Takes a call's requests off the card, so that none can run after its owner has gone. If they
-    /// never got there, those in their way go instead, having been stuck for at least as long.
+    /// Takes a call's requests off the card, so that none can run after its owner has gone. Until the
+    /// card lets go of them, their owner has to go on waiting.
     #[cold]
-    fn give_up(&self, state: &mut State, call: u64) {
-        let is_ours = |request: &Request| request.ticket.call == call;
-        let has_any = state.posted.iter().chain(&state.flushed).any(is_ours);
-        self.recover(state, |request| {
-            (is_ours(request) || !has_any).then_some(Error::UmrTimeout(request.key))
-        });
+    fn give_up(&self, state: &mut State, call: &mut Call<'_>) {
+        call.fail_rest(state, Error::UmrTimeout);
+        let is_ours = |request: &Request| request.ticket.call == call.id;
+        if state.posted.iter().any(is_ours) {
+            if self.qp.reset_umr().is_err() {
+                return;
+            }
+            // The reset has done the work of a barrier, so the next to look can restart the queue.
+            self.read_completions(state);
+            state.flushed.extend(state.posted.drain(..));
+            state.draining = true;
+        }
+        state.fail_flushed(|request| is_ours(request).then_some(Error::UmrTimeout(request.key)));
     }
 
-    /// Resets the queue pair, and posts again what had not run, unless `verdict` fails it.
+    /// Brings the queue pair back from reset, and posts again what was flushed.
     #[cold]
-    fn recover(&self, state: &mut State, verdict: impl Fn(&Request) -> Option<Error>) {
-        let restarted = self.qp.reset_umr().and_then(|()| {
-            self.read_completions(state);
-            state.ring.reset();
-            self.qp.restart_umr()
-        });
-        if let Err(error) = restarted {
-            return state.abandon(error);
-        }
+    fn restart(&self, state: &mut State) -> Result<(), Error> {
+        state.ring.reset();
+        self.qp.restart_umr()?;
         state.draining = false;
-        for request in state.take_unfinished() {
-            match verdict(&request) {
-                Some(error) => state.finished.push((request.ticket, Err(error))),
-                None => state.post(request),
-            }
+        if !state.flushed.is_empty() {
+            std::mem::take(&mut state.flushed).into_iter().for_each(|request| state.post(request));
+            state.ring.ring_doorbell(&*self.firmware.hca);
         }
-        state.ring.ring_doorbell(&*self.firmware.hca);
+        Ok(())
+    }
+}
+
+impl<'a> Iterator for Call<'a> {
+    type Item = (Ticket, &'a Umr<'a>);
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        let (ticket, umr) =
+            (Ticket { call: self.id, index: self.next }, self.requests.get(self.next)?);
+        self.next += 1;
+        Some((ticket, umr))
+    }
+}
+
+impl Call<'_> {
+    /// Fails the requests that have not been posted.
+    #[cold]
+    fn fail_rest(&mut self, state: &mut State, error: impl Fn(Mkey) -> Error) {
+        state.finished.extend(self.map(|(ticket, umr)| (ticket, Err(error(umr.key)))));
     }
 }
 
 impl State {
+    /// The fence keeps requests on one key in order.
     #[inline]
     fn post(&mut self, request: Request) {
-        self.ring.push(
-            Opcode::UMR,
-            SendFlags::SIGNALLED,
-            request.key.0,
-            &[&request.body[..request.length]],
-        );
+        let flags = SendFlags::SIGNALLED | SendFlags::SMALL_FENCE;
+        self.ring.push(Opcode::UMR, flags, request.key.0, &[&request.body[..request.length]]);
         self.posted.push_back(request);
     }
 
-    fn take_unfinished(&mut self) -> Vec<Request> {
-        self.flushed.drain(..).chain(self.posted.drain(..)).collect()
-    }
-
-    /// Fails every request, now and from now on.
+    /// Fails the flushed requests for which `verdict` has an error.
     #[cold]
-    fn abandon(&mut self, error: Error) {
-        let failed =
-            self.take_unfinished().into_iter().map(|request| (request.ticket, Err(error.clone())));
-        self.finished.extend(failed);
-        (self.draining, self.broken) = (false, Some(error));
+    fn fail_flushed(&mut self, verdict: impl Fn(&Request) -> Option<Error>) {
+        self.flushed.retain(|request| {
+            verdict(request).map(|error| self.finished.push((request.ticket, Err(error)))).is_none()
+        });
     }
 }
 

@@ -84,7 +84,7 @@ impl<'a> Umr<'a> {
     #[inline]
     pub(crate) fn granting(self, rights: Rights, caps: &HcaCaps) -> Self {
         let mut changed = Rights::all();
-        changed.set(Rights::ATOMIC, !caps.umr_modify_atomic_disabled());
+        changed.set(Rights::ATOMIC, caps.atomic() && !caps.umr_modify_atomic_disabled());
         self.setting(
             UmrMask::of_rights(changed),
             self.context.with_rights(rights | Rights::LOCAL_READ),

@@ -118,8 +118,16 @@ pub(super) fn reregister(context: &Context, call: &mut Call<'_>) -> Outcome {
     if changes(reregister::ACCESS) {
         registration = with_access(registration, request.access_flags)?;
     }
+    let region = &mut objects.regions[handle];
+    let same_memory = !changes(reregister::TRANSLATION)
+        && registration.on_demand == region.registration().on_demand;
     // SAFETY: as for a registration.
-    let outcome = unsafe { objects.regions[handle].reregister(&pd, registration) };
+    let outcome = unsafe {
+        match same_memory {
+            true => region.regrant(&pd, registration.rights),
+            false => region.reregister(&pd, registration),
+        }
+    };
     objects.paged.remove(&old_key);
     objects.index_paged(handle);
     let key = outcome.map(|()| objects.regions[handle].key().0)?;
