@@ -23,10 +23,14 @@ impl Umlx5 {
         Ok(Self { executable: setup::target_folder().join("release/umlx5"), scratch })
     }
 
+    pub(crate) fn fabric(&self) -> PathBuf {
+        self.scratch.path().join("fabric")
+    }
+
     /// `umlx5 run -- program`.
     pub(crate) fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(&self.executable);
-        command.args(["run", "--fabric"]).arg(self.scratch.path().join("fabric"));
+        command.args(["run", "--fabric"]).arg(self.fabric());
         command.arg("--").arg(program);
         command
     }

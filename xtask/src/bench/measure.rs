@@ -48,6 +48,12 @@ pub(super) enum Measure {
         name: &'static str,
         length: Option<u32>,
     },
+    /// A probe in `probes/api`.
+    ApiProbe {
+        name: &'static str,
+        length: u32,
+        threads: u32,
+    },
 }
 
 impl fmt::Display for Measure {
@@ -61,6 +67,10 @@ impl fmt::Display for Measure {
             Self::Ucx { test, setup: UcxSetup::SharedMemory, .. } => (test, None, ", UCX sm"),
             Self::Ucx { test, setup: UcxSetup::TwoCopy, .. } => (test, None, ", UCX posix"),
             Self::Ucx { test, setup: UcxSetup::OwnBuffers, .. } => (test, None, ", UCX own"),
+            Self::ApiProbe { name, length, threads } => {
+                f.write_str("api ")?;
+                (name, Some(length), if threads == 1 { "" } else { ", 2T" })
+            }
             Self::HostProbe { name, under_umlx5: false, .. } => (name, None, ", bare"),
             Self::HostProbe { name, length, .. } | Self::DeviceProbe { name, length } => {
                 (name, length, "")
@@ -103,6 +113,8 @@ impl Contenders {
         let (host_probes, device_probes) = (built.join("host"), built.join("device"));
         cc::compile(&[sources.join("host.c")], &host_probes)?;
         cc::compile_cases(&[sources.join("device.c")], &device_probes)?;
+        let api_probes = "build --release --package xtask --example api-probe";
+        setup::run_visibly(setup::cargo().args(api_probes.split(' ')))?;
         let ucx = conda_ucx.map(|prefix| prefix.join("bin")).unwrap_or_default();
         Ok(Self { umlx5: Umlx5::build()?, ucx, host_probes, device_probes })
     }
@@ -145,6 +157,14 @@ impl Contenders {
             }
             Measure::DeviceProbe { name, length } => {
                 probe(self.umlx5.command(&self.device_probes), name, length)
+            }
+            Measure::ApiProbe { name, length, threads } => {
+                let mut command =
+                    Command::new(setup::target_folder().join("release/examples/api-probe"));
+                command
+                    .env("UMLX5_FABRIC", self.umlx5.fabric())
+                    .env("THREADS", threads.to_string());
+                probe(command, name, Some(length))
             }
         }
     }

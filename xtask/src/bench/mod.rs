@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: our figures beside the peers', taken in turns in one run.
 
+mod api_rows;
 mod measure;
 mod report;
 mod rows;
@@ -23,6 +24,7 @@ pub(crate) struct Options {
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     let mut rows = rows::all();
+    rows.extend(api_rows::all());
     if let Some(filter) = &options.filter {
         rows.retain(|row| {
             row.peer.iter().chain([&row.ours]).any(|m| m.to_string().contains(filter))

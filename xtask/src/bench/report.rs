@@ -36,6 +36,7 @@ impl Unit {
         match self {
             Self::Bandwidth { length } => format!("{:.1} GB/s", f64::from(length) / figure / 1e9),
             Self::MessageRate => format!("{:.1} M/s", 1e-6 / figure),
+            Self::Time if figure < 1e-7 => format!("{:.1} ns", figure * 1e9),
             Self::Time if figure < 1e-3 => format!("{:.2} µs", figure * 1e6),
             Self::Time => format!("{:.2} ms", figure * 1e3),
             Self::Memory => format!("{:.1} MiB", figure / f64::from(1 << 20)),
@@ -82,7 +83,7 @@ impl Runs {
 
 fn columns([work, ours, against, theirs, ratio, target, verdict, crossing]: [&str; 8]) -> String {
     format!(
-        "{work:<26} {ours:>10}  {against:<24} {theirs:>10} {ratio:>14}  {target:<11} {verdict:<7} \
+        "{work:<30} {ours:>10}  {against:<24} {theirs:>10} {ratio:>14}  {target:<11} {verdict:<7} \
          {crossing}"
     )
 }
@@ -127,6 +128,10 @@ UCX sm         UCX_TLS=sm,self on ordinary malloc memory (UCX_ALLOC_PRIO=heap)
 UCX posix      UCX_TLS=posix,self, its two-copy path, on malloc memory too
 UCX own        UCX_TLS=posix,self on buffers that UCX maps into both processes: one memcpy
 ibv_reg_mr     with ibv_dereg_mr, against mlock with munlock, on resident 4 KiB pages
+api            the Rust API: writes are between its allocator's buffers in two processes, and each
+               kind of registration includes undoing it, except cached (a hit) and reregister
+2T             two threads on one domain: the elapsed time over the operations of both
+commands_*     firmware commands in a million registrations; those that the cache saves in a thousand
 open_*         listing and opening the device: the time, and the growth in resident memory
 idle_cpu       the share of a core taken by a process with a connected, silent queue pair
 unused_*       in a process that never opens the device: extra threads; a round of malloc, mmap,

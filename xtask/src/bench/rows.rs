@@ -3,8 +3,8 @@
 use super::measure::{Measure, ProcessVm, UcxSetup};
 use super::report::{Target, Unit};
 
-const KIB: u32 = 1 << 10;
-const MIB: u32 = 1 << 20;
+pub(super) const KIB: u32 = 1 << 10;
+pub(super) const MIB: u32 = 1 << 20;
 const GIB: u32 = 1 << 30;
 
 pub(super) struct Row {
@@ -23,7 +23,7 @@ fn iterations(length: u32) -> u32 {
     (3 * GIB / length).min(1_000_000)
 }
 
-fn versus(ours: Measure, peer: Measure, unit: Unit, target: Target) -> Row {
+pub(super) fn versus(ours: Measure, peer: Measure, unit: Unit, target: Target) -> Row {
     Row { ours, peer: Some(peer), unit, target }
 }
 
@@ -50,7 +50,7 @@ fn latency(program: &'static str, peer: Measure, most: f64) -> Row {
     versus(ours, peer, Unit::Time, Target::TimeAtMost(most))
 }
 
-fn host(name: &'static str, length: Option<u32>) -> Measure {
+pub(super) fn host(name: &'static str, length: Option<u32>) -> Measure {
     Measure::HostProbe { name, length, under_umlx5: false }
 }
 
@@ -58,7 +58,7 @@ fn under_umlx5(name: &'static str) -> Measure {
     Measure::HostProbe { name, length: None, under_umlx5: true }
 }
 
-fn footprint(ours: Measure, unit: Unit, limit: f64) -> Row {
+pub(super) fn footprint(ours: Measure, unit: Unit, limit: f64) -> Row {
     Row { ours, peer: None, unit, target: Target::Below(limit) }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! - `run` covers the command itself.
 //! - `programs` runs the distribution's RDMA programs.
+//! - `rust_api` connects the Rust API to one of them.
 //! - `cases` runs the C programs in `cases/`, one for each rule, built around `harness/`.
 //!
 //! A test's last name is its [`sandbox::Setting`]. `UMLX5_TEST_RDMA_CORE` gives the prefix of a
@@ -33,4 +34,5 @@ macro_rules! in_settings {
 mod cases;
 mod programs;
 mod run;
+mod rust_api;
 mod sandbox;
