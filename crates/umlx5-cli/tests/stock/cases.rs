@@ -9,7 +9,7 @@ use xtask::{cc, job};
 
 use crate::sandbox::Sandbox;
 
-static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
+pub(crate) static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
     let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join("cases");
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stock/cases");
     cc::sources_in(&folder).and_then(|sources| cc::compile_cases(&sources, &program)).unwrap();
@@ -126,6 +126,28 @@ cases! {
         domain_in_use
         completion_queue_in_use
         closing_with_live_objects
+    }
+    registration in [normal, second_rdma_core] {
+        regions_held_for_a_command
+        capabilities_are_reported_and_enforced
+        reregistering_rights_domain_and_memory
+        reregistering_past_what_the_key_holds
+        reregistering_memory_that_was_mapped_again
+    }
+    paging in all {
+        paging_on_both_sides
+        paging_the_whole_process
+        paging_follows_the_mapping
+        prefetching
+    }
+    indirect in all {
+        window_of_type_1
+        window_of_type_2
+        key_with_a_list
+        key_with_interleaved_pieces
+        key_configured_with_a_list
+        key_configured_with_interleaved_pieces
+        list_longer_than_its_key
     }
     ordering in all {
         completed_write_is_in_memory

@@ -1,6 +1,7 @@
 //! umlx5 as its users meet it: the built command, under the stock rdma-core and perftest.
 //!
 //! - `run` covers the command itself.
+//! - `cards` and `cache` cover the choice of card, and the key cache of a running program.
 //! - `programs` runs the distribution's RDMA programs.
 //! - `rust_api` connects the Rust API to one of them.
 //! - `cases` runs the C programs in `cases/`, one for each rule, built around `harness/`.
@@ -31,6 +32,8 @@ macro_rules! in_settings {
     };
 }
 
+mod cache;
+mod cards;
 mod cases;
 mod programs;
 mod run;

@@ -130,7 +130,7 @@ fn a_process_that_never_opens_the_device_has_one_thread() -> Result<()> {
     Ok(())
 }
 
-fn assert_refused(command: &mut Command, status: i32, cause: &str) -> Result<()> {
+pub(crate) fn assert_refused(command: &mut Command, status: i32, cause: &str) -> Result<()> {
     let outcome = outcome_of(command)?;
     assert_eq!(outcome.status.code(), Some(status), "{outcome}");
     assert!(outcome.stdout.is_empty() && outcome.stderr.lines().count() == 1, "{outcome}");

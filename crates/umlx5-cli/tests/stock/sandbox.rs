@@ -135,11 +135,16 @@ impl Sandbox {
         command
     }
 
+    /// `umlx5` with the words of `line`.
+    pub(crate) fn umlx5(&self, line: &str) -> Command {
+        let mut command = self.outside(&self.umlx5);
+        command.args(line.split_whitespace());
+        command
+    }
+
     /// `umlx5 run`, awaiting its options and command.
     pub(crate) fn umlx5_run(&self) -> Command {
-        let mut command = self.outside(&self.umlx5);
-        command.arg("run");
-        command
+        self.umlx5("run")
     }
 
     /// `program` under umlx5, on this sandbox's fabric.
