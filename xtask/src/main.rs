@@ -1,6 +1,7 @@
 //! `cargo xtask`: the demo, the tests and the benchmark, each installing what it lacks.
 
 mod bench;
+mod conformance;
 mod perftest;
 mod setup;
 mod umlx5;
@@ -25,6 +26,8 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
+    /// Run the test suite of rdma-core under umlx5, and compare with the expected results
+    Conformance(conformance::Options),
     /// Measure umlx5 beside its peers
     Bench(bench::Options),
 }
@@ -33,6 +36,7 @@ fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Demo => demo(),
         Task::Test { arguments } => test(&arguments),
+        Task::Conformance(options) => conformance::run(&options),
         Task::Bench(options) => bench::run(&options),
     };
     if let Err(error) = &result {
