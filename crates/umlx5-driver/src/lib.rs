@@ -1,7 +1,7 @@
 //! The mlx5 driver: what Linux's `mlx5_ib` does, on any [`umlx5_hw::Hca`].
 //!
 //! Its heart is memory registration. Making a key is a slow firmware command, so keys are made ahead
-//! and kept in a [cache](cache). A [`Region`] takes one, has a work request on a private queue pair
+//! and kept in a [cache]. A [`Region`] takes one, has a work request on a private queue pair
 //! (a UMR) load it with the memory's pages, and has another revoke it before it goes back.
 //!
 //! Every object keeps its parents alive, and is destroyed on the card before its memory is let go.

@@ -8,6 +8,7 @@
 
 use std::sync::Arc;
 
+use umlx5_hw::Pinned;
 use umlx5_hw::mkey::Rights;
 use umlx5_hw::wqe::UmrFlags;
 
@@ -37,8 +38,12 @@ impl Region {
         pd: &Arc<Pd>,
         source: impl Into<Source>,
     ) -> Result<(), Error> {
+        let source = source.into();
+        let place = |of: Registration| (of.address, of.length, of.iova);
+        let same_pin = source.pinned.is_some() && source.pinned == self.lent();
+        let unmoved = same_pin && place(source.registration) == place(self.registration);
         // SAFETY: passed on to the caller.
-        unsafe { self.change(pd, source.into(), Pages::Reloaded) }
+        unsafe { self.change(pd, source, if unmoved { Pages::Kept } else { Pages::Reloaded }) }
     }
 
     /// As [`Self::reregister`], for the domain and the rights alone. A key of page addresses changes
@@ -47,10 +52,16 @@ impl Region {
     /// # Safety
     /// As for [`Self::register`].
     pub unsafe fn regrant(&mut self, pd: &Arc<Pd>, rights: Rights) -> Result<(), Error> {
-        let pinned = if let Backing::Lent(pinned) = self.backing { Some(pinned) } else { None };
-        let source = Source { registration: Registration { rights, ..self.registration }, pinned };
+        let source = Source {
+            registration: Registration { rights, ..self.registration },
+            pinned: self.lent(),
+        };
         // SAFETY: passed on to the caller.
         unsafe { self.change(pd, source, Pages::Kept) }
+    }
+
+    fn lent(&self) -> Option<Pinned> {
+        if let Backing::Lent(pinned) = self.backing { Some(pinned) } else { None }
     }
 
     unsafe fn change(&mut self, pd: &Arc<Pd>, source: Source, pages: Pages) -> Result<(), Error> {

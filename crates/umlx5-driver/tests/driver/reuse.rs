@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use umlx5_driver::cache::Profile;
-use umlx5_driver::{Error, Path, Pd, Registration, Umr};
+use umlx5_driver::{Error, Path, Pd, Pin, Region, Registration, Source, Umr};
 use umlx5_hw::command::Command;
 use umlx5_hw::mkey::Rights;
 use umlx5_hw::wqe::UmrMask;
@@ -96,10 +96,18 @@ fn reregistration_keeps_the_key() {
 #[test]
 fn a_change_of_rights_never_frees_the_key() {
     let (rig, memory) = (Rig::new(&[]), Memory::new(PAGE));
-    let mut region = rig.register(memory.all());
-    let (_, steps) = rig.probe.watch(|| unsafe { region.regrant(&rig.pd, Rights::all()) }.unwrap());
-    let frees = |step: &Step| matches!(step, Step::Umr { control, .. } if control.mask().contains(UmrMask::FREE));
-    assert_eq!((count(&steps, is_umr), count(&steps, frees)), (1, 0));
+    let pin = Pin::new(&rig.pd, memory.address, PAGE, true).unwrap();
+    let lent = |rights| Source::pinned(pin.whole(), 0, rights);
+    let mut owner = rig.register(memory.all());
+    let mut borrower = unsafe { Region::register(&rig.pd, lent(Rights::empty())) }.unwrap();
+    let ((), steps) = rig.probe.watch(|| unsafe {
+        owner.regrant(&rig.pd, Rights::all()).unwrap();
+        borrower.regrant(&rig.pd, Rights::REMOTE_READ).unwrap();
+        borrower.reregister(&rig.pd, lent(READ_WRITE)).unwrap();
+    });
+    let keeps = |step: &Step| matches!(step, Step::Umr { control, .. } if !control.mask().contains(UmrMask::FREE));
+    assert_eq!((count(&steps, is_umr), count(&steps, keeps)), (3, 3));
+    rig.link().assert_reaches(borrower.key(), 8, &memory, 8);
 }
 
 #[test]
