@@ -56,6 +56,7 @@ impl Bulk {
         }
         let Some(offset) = self.circle.take(number, size, released) else { return Ok(None) };
         cell.set_payload(length, Some(offset));
+        self.stores.probing = offset == 0;
         Ok(Some(Room::new(ring.address() + self.start + offset, length, Some(&mut self.stores))))
     }
 

@@ -2,58 +2,59 @@
 //!
 //! Between cores that share a cache, ordinary stores are more than twice as fast as streaming ones,
 //! which go to memory. Between cores that do not, they are six times slower, as each line has to be
-//! taken back from the reader. Which case holds changes as threads move, so both are timed in use.
+//! taken back from the reader. Which case holds changes as threads move, so it is measured in use.
 
 #![allow(unsafe_code)]
 
 use std::arch::x86_64::*;
 use std::ptr;
 use std::sync::atomic::{Ordering, fence};
+use std::time::{Duration, Instant};
 
 /// Smaller copies are over before their stores could make a difference.
 const WORTH_CHOOSING: usize = 2048;
-/// One copy in this many bytes is timed, of each kind in turn.
-const SAMPLE_EVERY: usize = 4 << 20;
+/// So many bytes at the start of each lap always take ordinary stores, which are timed. Elsewhere,
+/// their time would depend on how the last lap was written.
+const PROBE: usize = 8192;
+/// Streaming beats this on any machine.
+const SLOW_BYTES_PER_NANOSECOND: u128 = 5;
 const LINE: usize = 64;
 
-/// The recent cost of each kind of store, in cycles for a KiB.
+/// Which stores a bulk area gets.
 #[derive(Default)]
 pub(super) struct Stores {
-    /// The last two samples of ordinary stores, then of streaming ones. The lower of two counts,
-    /// since an interrupt can spoil one.
-    costs: [[u64; 2]; 2],
-    samples: usize,
-    unsampled: usize,
-    streaming: bool,
+    /// How many probes in a row were slow. It takes two, since an interrupt can spoil one.
+    slow: u8,
+    /// The next copy starts a lap.
+    pub(super) probing: bool,
 }
 
 impl Stores {
-    fn record(&mut self, streaming: bool, cost: u64) {
-        let costs = &mut self.costs[usize::from(streaming)];
-        *costs = [cost, costs[0]];
-        let [ordinary, streamed] = self.costs.map(|[last, before]| last.min(before));
-        // Streaming slows the reader too, so it has to win clearly.
-        self.streaming = streamed != 0 && ordinary > streamed + streamed / 2;
+    fn record(&mut self, length: usize, time: Duration) {
+        let slow = time.as_nanos() * SLOW_BYTES_PER_NANOSECOND > length as u128;
+        self.slow = if slow { self.slow.saturating_add(1) } else { 0 };
+    }
+
+    fn streams(&self) -> bool {
+        self.slow >= 2
     }
 
     /// # Safety
     /// As for [`ptr::copy_nonoverlapping`].
     unsafe fn copy(&mut self, target: *mut u8, source: *const u8, length: usize) {
-        self.unsampled += length;
-        if self.unsampled < SAMPLE_EVERY {
-            // SAFETY: the caller vouches for the memory.
-            return unsafe { copy(self.streaming, target, source, length) };
-        }
-        (self.unsampled, self.samples) = (0, self.samples + 1);
-        let streaming = self.samples.is_multiple_of(2);
-        // SAFETY: the caller vouches for the memory, and every x86-64 processor counts cycles.
-        let cycles = unsafe {
-            let start = _rdtsc();
-            copy(streaming, target, source, length);
+        let mut probed = 0;
+        if std::mem::take(&mut self.probing) {
+            probed = if length < PROBE + WORTH_CHOOSING { length } else { PROBE };
+            let start = Instant::now();
+            // SAFETY: part of what the caller vouches for.
+            unsafe { copy(false, target, source, probed) };
             fence(Ordering::SeqCst);
-            _rdtsc().wrapping_sub(start)
-        };
-        self.record(streaming, cycles.saturating_mul(1024) / length as u64);
+            self.record(probed, start.elapsed());
+        }
+        if probed < length {
+            // SAFETY: the rest of it.
+            unsafe { copy(self.streams(), target.add(probed), source.add(probed), length - probed) }
+        }
     }
 }
 
@@ -168,14 +169,10 @@ mod tests {
     #[test]
     fn one_slow_sample_changes_nothing_and_two_do() {
         let mut stores = Stores::default();
-        for (streaming, cost) in [(false, 60), (true, 150), (false, 60), (true, 150), (false, 900)]
-        {
-            stores.record(streaming, cost);
-            assert!(!stores.streaming);
-        }
-        stores.record(false, 900);
-        assert!(stores.streaming);
-        stores.record(false, 60);
-        assert!(!stores.streaming);
+        let streams = [230, 3500, 230, 3500, 3500, 3500, 230].map(|nanos| {
+            stores.record(PROBE, Duration::from_nanos(nanos));
+            stores.streams()
+        });
+        assert_eq!(streams, [false, false, false, false, true, true, false]);
     }
 }
