@@ -197,14 +197,19 @@ impl<T> Board<T> {
         record.version.store(record.version.load(Ordering::Relaxed) | 1, Ordering::Release);
     }
 
+    /// Whether a notice stands under one of this member's numbers.
+    #[inline]
+    pub fn is_posted(&self, number: u32) -> bool {
+        self.record(number).version.load(Ordering::Relaxed) % 2 == 1
+    }
+
     /// Takes down the notice under one of this member's numbers, and returns whether there was one.
     /// A peer that has read it may still act on it until [`Member::shut_out`] returns.
     #[inline]
     pub fn withdraw(&self, number: u32) -> bool {
-        let version = &self.record(number).version;
-        let posted = version.load(Ordering::Relaxed) % 2 == 1;
+        let posted = self.is_posted(number);
         if posted {
-            version.fetch_add(1, Ordering::SeqCst);
+            self.record(number).version.fetch_add(1, Ordering::SeqCst);
         }
         posted
     }

@@ -237,6 +237,17 @@ impl Member {
             }
         }
     }
+
+    /// Returns once `peer` cannot go on with the copy that it may have begun.
+    pub(crate) fn shut_out_peer(&self, peer: &Peer) {
+        for slot in self.desk.visitors.0.iter().filter(|&slot| slot == peer.id().slot()) {
+            let gate = &self.desk.gates[slot];
+            match gate.claim.load(Ordering::SeqCst) {
+                0 => {}
+                claim => gate.wait_out(claim),
+            }
+        }
+    }
 }
 
 impl Gate {

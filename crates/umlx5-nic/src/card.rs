@@ -136,9 +136,16 @@ impl Card {
         Segment::new(&self.shared, length)
     }
 
+    /// Promises that [`Self::memory_changing`] hears of every change from now on, pinned or not.
+    /// Pinning the same memory again then takes no system call.
+    pub fn expect_all_changes(&self) {
+        self.maps.remember();
+    }
+
     /// Must be called before pinned memory changes while it is still pinned. On return, neither the
     /// card nor a peer will touch `range` as if it had not.
     pub fn memory_changing(&self, range: Range<usize>, change: MemoryChange) {
+        self.maps.forget(range.clone());
         // Events are left for others: this may be running inside the program's allocator.
         let mut engine = self.shared.engine.lock().unwrap_or_else(PoisonError::into_inner);
         engine.core.keys.memory_changing(range, change);

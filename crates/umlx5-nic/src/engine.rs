@@ -196,10 +196,8 @@ impl Engine {
         if std::mem::take(&mut neighbour.replied) || neighbour.sent.is_empty() {
             neighbour.stall = None;
         }
-        if neighbour.sent.is_empty() {
-            return None;
-        }
-        let (since, due) = neighbour.stall.get_or_insert((now, now + NUDGE_AFTER));
+        let copying = neighbour.sent.front()?.copying_time();
+        let (since, due) = neighbour.stall.get_or_insert((now, now + NUDGE_AFTER + copying));
         let stalled = now - *since;
         if now >= *due {
             *due = now + (stalled / 4).clamp(RESCUE_AFTER, HOUSEKEEPING);

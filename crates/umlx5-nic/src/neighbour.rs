@@ -13,7 +13,7 @@ use umlx5_hw::Qpn;
 use crate::engine::Core;
 use crate::model;
 use crate::qp::Qp;
-use crate::transport::{Pace, Sent};
+use crate::transport::{Pace, Sent, Trials};
 
 /// How many polls an acknowledgement is given to arrive inside the peer's own next packet. Reading
 /// the peer's count instead would take its cache line just as it writes there, and delay that packet.
@@ -29,6 +29,7 @@ pub(crate) struct Neighbour {
     /// The queue pairs that wait for room on `link`.
     pub(crate) blocked: VecDeque<Qpn>,
     pub(crate) pace: Pace,
+    pub(crate) trials: Trials,
     /// It was found at rest with packets waiting, and has finished none since.
     pub(crate) unresponsive: bool,
     /// Something was sent or released that the peer may need waking for.
@@ -155,6 +156,7 @@ impl Neighbours {
             sent: VecDeque::new(),
             blocked: VecDeque::new(),
             pace: Pace::default(),
+            trials: Trials::default(),
             unresponsive: false,
             unannounced: false,
             answers: false,

@@ -16,7 +16,7 @@ use crate::Fault;
 use crate::cq::{CqSlot, Reports};
 use crate::engine::Engine;
 use crate::key::Access;
-use crate::transport::{Paging, Retry};
+use crate::transport::{Landing, Paging, Retry};
 
 pub(crate) struct Qp {
     pub(crate) number: Qpn,
@@ -60,6 +60,7 @@ pub(crate) struct Sending {
     pub(crate) queued: bool,
     /// The neighbour that has the peer queue pair, as last looked up.
     pub(crate) route: Option<(usize, MemberId)>,
+    pub(crate) landing: Landing,
     pub(crate) retry: Retry,
     pub(crate) paging: Paging,
 }
@@ -75,8 +76,8 @@ pub(crate) struct ReceiveQueue {
 pub(crate) struct Receiving {
     pub(crate) next: u16,
     pub(crate) sequence: u32,
-    /// The bytes of the current message that have landed.
-    pub(crate) landed: usize,
+    /// The length of the message that has begun to land, or zero.
+    pub(crate) arriving: usize,
     pub(crate) established: bool,
     pub(crate) paging: Paging,
 }

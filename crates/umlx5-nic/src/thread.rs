@@ -5,6 +5,7 @@
 //! on a small machine, every moment that it spins is taken from the program.
 
 use std::io;
+use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
@@ -13,8 +14,9 @@ use std::time::{Duration, Instant};
 use crate::card::Shared;
 use crate::engine::{Engine, Runner};
 
-/// How soon it is noticed that a program has stopped polling.
-const COVERED_NAP: Duration = Duration::from_millis(1);
+/// How soon it is noticed that a program has stopped polling. Each look interrupts the program, so
+/// they get rarer the longer it goes on.
+const COVERED_NAPS: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_millis(5);
 /// How many packets since waking make a stream, and how long a gap ends it.
 const STREAM: usize = 4;
 const LINGER: Duration = Duration::from_micros(50);
@@ -55,11 +57,12 @@ pub(crate) fn start(shared: &Arc<Shared>) -> io::Result<JoinHandle<()>> {
         let _life = shared.member.live();
         let _ = started.send(());
         prefer_short_turns();
+        let mut covered = Duration::ZERO;
         while !shared.closing.load(Ordering::SeqCst) {
             if let Some(answerer) = shared.answerer.get() {
                 shared.member.answer(answerer);
             }
-            turn(&shared);
+            turn(&shared, &mut covered);
         }
     })?;
     has_started.recv().map_err(io::Error::other)?;
@@ -70,15 +73,22 @@ fn pass_and_tick(engine: &mut Engine) -> (usize, Duration) {
     (engine.pass(Runner::Thread), engine.tick(Instant::now()))
 }
 
-/// Does what there is to do, and sleeps.
-fn turn(shared: &Shared) {
+/// Does what there is to do, and sleeps. The program has been polling for about `covered`.
+fn turn(shared: &Shared, covered: &mut Duration) {
     let attention = shared.member.attention();
     let closing = || shared.closing.load(Ordering::SeqCst);
     if shared.polls.take() {
-        let nap =
-            shared.try_run(pass_and_tick).map_or(COVERED_NAP, |(_, nap)| nap.min(COVERED_NAP));
+        let longest = (*covered / 8).clamp(*COVERED_NAPS.start(), *COVERED_NAPS.end());
+        *covered += longest;
+        let nap = shared.try_run(pass_and_tick).map(|(_, nap)| nap.min(longest));
+        // A poll that is still going on counts for the next look too.
+        let nap = nap.unwrap_or_else(|| {
+            shared.polls.count();
+            longest
+        });
         return attention.sleep(true, nap, || closing() || shared.polls.is_sleep_expected());
     }
+    *covered = Duration::ZERO;
     let (mut moved, mut last_work) = (0, Instant::now());
     let nap = loop {
         let (now_moved, nap) = shared.run(pass_and_tick);

@@ -72,6 +72,7 @@ impl Process {
     fn replace(&self, slot: &AtomicPtr<Open>, new: Option<Open>) {
         let mut cards = self.cards.write().unwrap_or_else(PoisonError::into_inner);
         if let Some(Open::Device(context)) = &new {
+            context.card.expect_all_changes();
             cards.push(context.card.clone());
         }
         let old = slot.swap(

@@ -106,8 +106,14 @@ impl Inbound {
         Guard::new(&self.ring.epoch, arrival.epoch)
     }
 
-    /// Finds room for the reply to the next packet, which must have no payload of its own. Returns
-    /// `None` until the requester releases more.
+    /// Whether the requester has seized the link since `arrival` was read.
+    #[inline]
+    pub fn was_seized(&self, arrival: &Arrival) -> bool {
+        self.ring.epoch.load(Ordering::SeqCst) != arrival.epoch
+    }
+
+    /// Finds room for the reply to the next packet, in place of its own payload. Returns `None` until
+    /// the requester releases more.
     #[inline]
     pub fn reserve(&mut self, member: &Member, length: usize) -> Result<Option<Room<'_>>, Error> {
         let released = || self.ring.released.0.load(Ordering::Acquire);

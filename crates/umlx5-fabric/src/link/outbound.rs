@@ -108,7 +108,8 @@ impl Outbound {
     }
 
     /// Takes the link from a responder that is at rest, as when its process is stopped. Until the
-    /// seizure ends it takes no packet, and it finishes no copy that it had begun under its guard.
+    /// seizure ends it takes no packet, and it finishes no copy that it had begun, under its guard or
+    /// through its door.
     pub fn seize(&mut self, member: &Member, peer: &Peer) -> Option<Seizure> {
         if !peer.is_visible_to(member) || peer.desk.restartable.load(Ordering::Relaxed) == 0 {
             return None;
@@ -119,6 +120,7 @@ impl Outbound {
             self.give_back(Seizure(()), peer);
             return None;
         }
+        member.shut_out_peer(peer);
         self.refresh();
         Some(Seizure(()))
     }

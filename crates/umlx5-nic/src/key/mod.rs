@@ -1,7 +1,7 @@
 //! Memory keys: what each permits, and where its bytes are.
 //!
-//! A live key of contiguous, pinned pages with remote rights has a notice on the fabric, so that
-//! peers can use it unaided. Every change to a key takes that notice down first, and waits until no
+//! A live key of contiguous, pinned pages has a notice on the fabric if it has remote rights or is
+//! large enough to lend, so that peers can use it unaided. Every change to a key takes that notice down first, and waits until no
 //! peer still acts on it.
 
 mod grant;
@@ -23,6 +23,7 @@ pub use unmap::MemoryChange;
 
 use crate::model::Capabilities;
 use crate::segment::Segments;
+use crate::transport::MIN_SPLIT;
 use crate::{KeyFault, Refusal, UmrFault};
 use table::Table;
 use unmap::{Damage, Spans};
@@ -120,6 +121,11 @@ impl Keys {
         }
     }
 
+    /// Whether peers can use `key` unaided.
+    pub(crate) fn is_shown(&self, key: Mkey) -> bool {
+        self.board.get(key.index()).is_some() && self.board.is_posted(key.index())
+    }
+
     /// Checks that a peer may invalidate `key`, which [`Self::invalidate`] then does.
     pub(crate) fn check_invalidation(&self, key: Mkey, access: Access) -> Result<(), KeyFault> {
         let found = self.board.get(key.index()).ok_or(KeyFault::Unknown)?;
@@ -162,7 +168,7 @@ impl Keys {
             spans.insert(&key.span, index);
         }
         let remote = key.grant.rights.intersects(Rights::REMOTE_READ | Rights::REMOTE_WRITE);
-        if key.flat && remote && key.damage.is_none() {
+        if key.flat && (remote || key.grant.length >= MIN_SPLIT) && key.damage.is_none() {
             let shared = self.segments.find(&key.span);
             let notice = KeyNotice { grant: key.grant, address: key.span.start, shared };
             self.board.post(index, notice.encode());

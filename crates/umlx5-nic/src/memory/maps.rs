@@ -5,11 +5,14 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use rustix::io::Errno;
 use rustix::ioctl::{self, Updater, opcode};
 use rustix::mm::{self, Advice};
 use umlx5_hw::{PAGE_SIZE, PinError};
+
+use super::checked::Checked;
 
 const PATH: &str = "/proc/self/maps";
 /// Up to this size, faulting a range in is quicker than reading the whole maps file.
@@ -41,25 +44,50 @@ struct Area {
 }
 
 /// This process's mappings.
-pub(crate) struct Maps(File);
+pub(crate) struct Maps {
+    file: File,
+    /// Kept only for a process that announces every change.
+    checked: OnceLock<Mutex<Checked>>,
+}
 
 impl Maps {
     pub(crate) fn open() -> io::Result<Self> {
-        File::open(PATH).map(Self)
+        File::open(PATH).map(|file| Self { file, checked: OnceLock::new() })
     }
 
+    /// From now on, [`Self::forget`] is called before every change.
+    pub(crate) fn remember(&self) {
+        self.checked.get_or_init(Mutex::default);
+    }
+
+    pub(crate) fn forget(&self, pages: Range<usize>) {
+        self.checked().into_iter().for_each(|mut checked| checked.remove(pages.clone()));
+    }
+
+    #[inline]
+    fn checked(&self) -> Option<MutexGuard<'_, Checked>> {
+        Some(self.checked.get()?.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    #[inline]
     pub(crate) fn check(&self, range: Range<usize>, write: bool) -> Result<(), PinError> {
-        match walk(range.clone(), write, |address| self.query(address)) {
-            Ok(verdict) => verdict,
-            Err(_) => check_without_query(range, write),
+        if range.is_empty() || self.checked().is_some_and(|checked| checked.covers(&range)) {
+            return Ok(());
         }
+        let found = walk(range.clone(), write, |address| self.query(address));
+        let lasting = found.unwrap_or_else(|_| check_without_query(range.clone(), write))?;
+        if lasting && let Some(mut checked) = self.checked() {
+            checked
+                .insert(range.start / PAGE_SIZE * PAGE_SIZE..range.end.next_multiple_of(PAGE_SIZE));
+        }
+        Ok(())
     }
 
     fn query(&self, address: usize) -> Result<Option<Area>, Errno> {
         const PROCMAP_QUERY: ioctl::Opcode = opcode::read_write::<Query>(b'f', 17);
         let mut query = Query { size: size_of::<Query>(), address, ..Query::default() };
         // SAFETY: the request takes this structure, which names no buffer.
-        match unsafe { ioctl::ioctl(&self.0, Updater::<PROCMAP_QUERY, _>::new(&mut query)) } {
+        match unsafe { ioctl::ioctl(&self.file, Updater::<PROCMAP_QUERY, _>::new(&mut query)) } {
             Err(Errno::NOENT) => Ok(None),
             answer => answer.map(|()| {
                 let Query { start, end, flags, inode, .. } = query;
@@ -70,9 +98,9 @@ impl Maps {
     }
 }
 
-fn check_without_query(range: Range<usize>, write: bool) -> Result<(), PinError> {
+fn check_without_query(range: Range<usize>, write: bool) -> Result<bool, PinError> {
     if range.len() <= POPULATE_LIMIT && populate(range.clone(), write) {
-        return Ok(());
+        return Ok(false);
     }
     let text = std::fs::read(PATH).unwrap_or_default();
     let text = String::from_utf8_lossy(&text);
@@ -82,13 +110,14 @@ fn check_without_query(range: Range<usize>, write: bool) -> Result<(), PinError>
     walk(range, write, next).unwrap_or_else(|never: std::convert::Infallible| match never {})
 }
 
-/// Visits the areas under `range`, each of which `find` gives for an address in it.
+/// Visits the areas under `range`, each of which `find` gives for an address in it. Returns
+/// whether they are writable, and can change only by a call of this process's own.
 fn walk<E>(
     range: Range<usize>,
     write: bool,
     mut find: impl FnMut(usize) -> Result<Option<Area>, E>,
-) -> Result<Result<(), PinError>, E> {
-    let mut address = range.start;
+) -> Result<Result<bool, PinError>, E> {
+    let (mut address, mut lasting) = (range.start, true);
     while address < range.end {
         let Some(area) = find(address)?.filter(|area| area.readable || area.writable) else {
             return Ok(Err(PinError::Unmapped(address)));
@@ -101,9 +130,9 @@ fn walk<E>(
         if area.is_file && !populate(last..last + 1, !area.readable) {
             return Ok(Err(PinError::Unmapped(address)));
         }
-        address = area.end;
+        (address, lasting) = (area.end, lasting && area.writable && !area.is_file);
     }
-    Ok(Ok(()))
+    Ok(Ok(lasting))
 }
 
 fn parse_area(line: &str) -> Option<Area> {
@@ -157,7 +186,7 @@ mod tests {
             (1..100, false, Err(PinError::Unmapped(1))),
         ] {
             assert_eq!(maps.check(range.clone(), write), expected);
-            assert_eq!(check_without_query(range, write), expected);
+            assert_eq!(check_without_query(range, write).map(drop), expected);
         }
     }
 }

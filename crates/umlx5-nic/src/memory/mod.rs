@@ -1,7 +1,8 @@
 //! The program's memory, as the card sees it: checking a range, and moving its bytes.
 
+mod checked;
 mod maps;
 mod pieces;
 
 pub(crate) use maps::Maps;
-pub(crate) use pieces::{Care, Piece, Pieces};
+pub(crate) use pieces::{Care, Piece, Pieces, read_payload};

@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::{ptr, slice};
 
 use umlx5_fabric::{Guard, Interrupted, Payload, Room};
+use zerocopy::FromBytes;
 
 use super::maps::populate;
 use crate::Inaccessible;
@@ -61,6 +62,11 @@ impl Pieces {
     #[inline]
     pub(crate) fn as_slice(&self) -> &[Piece] {
         &self.0
+    }
+
+    #[inline]
+    pub(crate) fn bytes(&self) -> usize {
+        self.0.iter().map(|piece| piece.length).sum()
     }
 
     /// Copies the pieces into a packet.
@@ -143,6 +149,13 @@ impl Pieces {
         let payload = Payload { address: new.as_ptr().expose_provenance(), length: new.len() };
         self.write(payload).map(|()| u64::from_ne_bytes(old))
     }
+}
+
+/// The `T` that a packet carries, if it carries just that.
+pub(crate) fn read_payload<T: FromBytes>(payload: Payload) -> Option<T> {
+    // SAFETY: a payload is readable, and any bytes make a `T`.
+    let read = || unsafe { ptr::with_exposed_provenance::<T>(payload.address).read_unaligned() };
+    (payload.length == size_of::<T>()).then(read)
 }
 
 impl Piece {

@@ -8,14 +8,14 @@
 use std::collections::HashSet;
 
 use umlx5_fabric::{
-    Claim, Direction, Lookout, Member, MemberId, Notice, Refused, Space, Spot, Target,
+    Arrival, Claim, Direction, Lookout, Member, MemberId, Notice, Refused, Space, Spot, Target,
 };
 use umlx5_hw::mkey::Rights;
 use umlx5_hw::qp::QpContext;
 use umlx5_hw::wqe::Opcode;
-use umlx5_hw::{Pdn, Qpn};
+use umlx5_hw::{Mkey, Pdn, Qpn};
 
-use super::packet::{Packet, Verdict, halves, join};
+use super::packet::{Manner, Packet, Verdict, halves, join};
 use super::replies::Sent;
 use crate::engine::{Core, Engine};
 use crate::key::{Access, KeyNotice};
@@ -64,10 +64,12 @@ impl QpNotice {
     }
 
     #[inline]
-    fn admits(&self, requester: &Qp, need: Rights) -> bool {
-        self.remote_qpn == requester.number
-            && self.first_sequence == requester.context.send_psn()
-            && self.rights.contains(need)
+    fn admits(&self, ours: &Qp, need: Rights) -> bool {
+        // A local right is used only at the peer's own invitation.
+        let invited = (Rights::LOCAL_READ | Rights::LOCAL_WRITE).contains(need);
+        self.remote_qpn == ours.number
+            && (invited
+                || self.first_sequence == ours.context.send_psn() && self.rights.contains(need))
     }
 }
 
@@ -99,38 +101,63 @@ pub(super) enum Reach {
     Shared,
 }
 
+/// A copy to or from a peer's memory.
+#[derive(Clone, Copy)]
+pub(super) struct Errand {
+    pub(super) queue_pair: Qpn,
+    /// The access that the peer's key must permit.
+    pub(super) key: Mkey,
+    pub(super) address: usize,
+    pub(super) length: usize,
+    pub(super) need: Rights,
+    /// How far into that access the copy starts.
+    pub(super) skip: usize,
+    pub(super) reach: Reach,
+}
+
+impl Errand {
+    /// What the responder would do for the rest of the message.
+    #[inline]
+    pub(super) fn of(packet: &Packet, reach: Reach) -> Self {
+        let need = match packet.opcode {
+            Opcode::READ => Rights::REMOTE_READ,
+            Opcode::WRITE | Opcode::WRITE_IMMEDIATE => Rights::REMOTE_WRITE,
+            _ => Rights::LOCAL_WRITE,
+        };
+        let Packet { to, key, address, remaining, .. } = *packet;
+        Self { queue_pair: to, key, address, length: remaining, need, skip: 0, reach }
+    }
+}
+
 impl Core {
-    /// Copies between `pieces` and the peer's memory where `packet` points.
+    /// Copies between `pieces` and the peer's memory. If that is for an `arrival`, it copies nothing
+    /// once the link has been seized.
     #[inline]
     pub(super) fn copy_direct(
         &mut self,
         neighbour: &mut Neighbour,
         qp: &Qp,
-        packet: &Packet,
+        errand: Errand,
         pieces: &Pieces,
-        reach: Reach,
+        arrival: Option<&Arrival>,
     ) -> Result<(), Refused> {
-        let (direction, need) = match packet.opcode {
-            Opcode::READ => (Direction::Read, Rights::REMOTE_READ),
-            _ => (Direction::Write, Rights::REMOTE_WRITE),
-        };
+        let Errand { queue_pair, need, reach, .. } = errand;
+        let direction = if need.writes() { Direction::Write } else { Direction::Read };
         let (peer, claim) =
-            (&neighbour.peer, Claim { queue_pair: packet.to.0, key: packet.key.index() });
-        let responder_posting =
+            (&neighbour.peer, Claim { queue_pair: queue_pair.0, key: errand.key.index() });
+        let qp_posting =
             self.lookouts.queue_pairs.read(peer.id(), claim.queue_pair).ok_or(Refused)?;
-        let responder = QpNotice::decode(responder_posting.notice);
-        if !responder.admits(qp, need) {
+        let theirs = QpNotice::decode(qp_posting.notice);
+        if !theirs.admits(qp, need) {
             return Err(Refused);
-        } else if packet.remaining == 0 {
+        } else if errand.length == 0 {
             return if peer.is_gone(self.member.fabric()) { Err(Refused) } else { Ok(()) };
         }
         let key_posting = self.lookouts.keys.read(peer.id(), claim.key).ok_or(Refused)?;
         let key = KeyNotice::decode(key_posting.notice);
-        let access = Access { pd: responder.pd, qpn: packet.to, need };
-        let offset = key
-            .grant
-            .check(packet.key, packet.address, packet.remaining, access)
-            .map_err(|_| Refused)?;
+        let access = Access { pd: theirs.pd, qpn: queue_pair, need };
+        let checked = key.grant.check(errand.key, errand.address, errand.length, access);
+        let offset = checked.map_err(|_| Refused)? + errand.skip;
 
         let plain = || pieces.as_slice().iter().all(|piece| piece.care == Care::Plain);
         let target = match key.shared {
@@ -139,7 +166,11 @@ impl Core {
             _ => return Err(Refused),
         };
         let local = pieces.as_slice().iter().map(|piece| (piece.address, piece.length));
-        let still_permitted = || responder_posting.still_stands() && key_posting.still_stands();
+        let seized = || {
+            neighbour.inbound.iter().zip(arrival).any(|(link, arrival)| link.was_seized(arrival))
+        };
+        let still_permitted =
+            || qp_posting.still_stands() && key_posting.still_stands() && !seized();
         // SAFETY: the pieces come from a live key that permits the access, and plain ones are mapped.
         unsafe { neighbour.door.copy(peer, direction, local, target, claim, still_permitted) }
     }
@@ -190,17 +221,16 @@ impl Engine {
 
     fn rescue_one(&mut self, index: usize, sent: &Sent, payload: Piece) -> Result<(), Refused> {
         let qp = self.qps.get(sent.packet.from.0).ok_or(Refused)?;
-        match sent.packet.opcode {
-            Opcode::READ => {
-                sent.locate(qp, &self.core.keys, &mut self.scratch).map_err(|_| Refused)?
-            }
-            Opcode::WRITE => {
-                self.scratch.pieces.clear();
-                self.scratch.pieces.push(payload);
-            }
-            _ => return Err(Refused),
+        let (packet, scratch) = (&sent.packet, &mut self.scratch);
+        if !packet.opcode.is_plain_copy() {
+            return Err(Refused);
+        } else if packet.opcode == Opcode::WRITE && packet.manner == Manner::Carrying {
+            scratch.pieces.clear();
+            scratch.pieces.push(payload);
+        } else {
+            sent.locate(qp, &self.core.keys, scratch).map_err(|_| Refused)?;
         }
-        let (neighbour, pieces) = (&mut self.neighbours[index], &self.scratch.pieces);
-        self.core.copy_direct(neighbour, qp, &sent.packet, pieces, Reach::Anywhere)
+        let errand = Errand::of(packet, Reach::Anywhere);
+        self.core.copy_direct(&mut self.neighbours[index], qp, errand, &scratch.pieces, None)
     }
 }

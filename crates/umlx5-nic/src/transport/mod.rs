@@ -4,6 +4,7 @@
 //! ([`requester`], [`responder`], [`replies`]). A lone write or read is instead copied straight into
 //! or out of the peer by the requester ([`direct`]), which is quicker than waking a thread. The direct
 //! way is taken only while the queue pair has nothing on the link, which keeps everything in order.
+//! A stream of large messages may go half each way ([`split`]).
 
 mod direct;
 mod pace;
@@ -13,6 +14,8 @@ mod replies;
 mod requester;
 mod responder;
 mod retry;
+mod split;
+mod trials;
 mod wqe;
 
 pub(crate) use direct::{Lookouts, QpNotice};
@@ -21,4 +24,6 @@ pub(crate) use packet::{halves, join};
 pub(crate) use paging::Paging;
 pub(crate) use replies::Sent;
 pub(crate) use retry::Retry;
+pub(crate) use split::{Landing, MIN_SPLIT};
+pub(crate) use trials::Trials;
 pub(crate) use wqe::WqeBuffer;

@@ -10,6 +10,8 @@ use std::time::{Duration, Instant};
 const STREAM: usize = 8;
 /// No peer can have answered a request in less, so the next one did not wait for that.
 const BACK_TO_BACK: Duration = Duration::from_nanos(400);
+/// A long copy leaves the program's caches cold, so it gets a nanosecond more for so many bytes.
+const BYTES_PER_NANOSECOND: usize = 64;
 /// A lone request of this size repays the waking of a thread.
 pub(super) const MAX_DIRECT: usize = 2 << 20;
 
@@ -35,6 +37,8 @@ pub(crate) struct Pace {
 
 /// What the choice depends on, each asked for only if it is needed.
 pub(super) struct Signs<P, C, N> {
+    /// About how many requests are posted and not begun, this one included.
+    pub(super) waiting: usize,
     pub(super) peer_polls: P,
     /// Whether the program has consumed every completion.
     pub(super) caught_up: C,
@@ -50,12 +54,14 @@ impl Pace {
     ) -> bool {
         let (burst, conversing) =
             (std::mem::take(&mut self.burst), std::mem::take(&mut self.conversing));
-        if burst >= STREAM || length > MAX_DIRECT || conversing && (signs.peer_polls)() {
+        let queued = signs.waiting.saturating_sub(1) * weight(length);
+        if burst + queued >= STREAM || length > MAX_DIRECT || conversing && (signs.peer_polls)() {
             return false;
         }
         self.timing = !(self.signalled && (signs.caught_up)());
         let ended = self.ended.take().filter(|_| self.timing);
-        if ended.is_none_or(|ended| (signs.now)() - ended >= BACK_TO_BACK) {
+        let pause = BACK_TO_BACK + Duration::from_nanos((length / BYTES_PER_NANOSECOND) as u64);
+        if ended.is_none_or(|ended| (signs.now)() - ended >= pause) {
             self.run = 0;
         }
         self.run < STREAM
@@ -83,7 +89,8 @@ mod tests {
         let mut now = Instant::now();
         let goes_direct = |_: &usize| {
             now += Duration::from_nanos(gap);
-            let signs = Signs { peer_polls: || false, caught_up: || waits, now: || now };
+            let signs =
+                Signs { waiting: 1, peer_polls: || false, caught_up: || waits, now: || now };
             pace.prefers_direct(length, signs) && {
                 pace.copied(length, waits, || now);
                 true

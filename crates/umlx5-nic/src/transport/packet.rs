@@ -6,8 +6,11 @@
 
 use umlx5_fabric::{Header, MAX_PAYLOAD};
 use umlx5_hw::cq::Syndrome;
+use umlx5_hw::mkey::Rights;
 use umlx5_hw::wqe::Opcode;
-use umlx5_hw::{Mkey, Qpn};
+use umlx5_hw::{Mkey, PAGE_SIZE, Qpn};
+
+use super::pace::MAX_DIRECT;
 
 #[inline]
 pub(crate) fn join(low: u32, high: u32) -> u64 {
@@ -20,9 +23,21 @@ pub(crate) fn halves(word: u64) -> (u32, u32) {
     (word as u32, (word >> 32) as u32)
 }
 
+/// How a packet moves its part of a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Manner {
+    /// The bytes travel in it, or in its reply.
+    Carrying,
+    /// It moves nothing, and its reply says where the send will land.
+    Asking,
+    /// It names memory of the requester's, for the responder to copy.
+    Lending,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Packet {
     pub(super) opcode: Opcode,
+    pub(super) manner: Manner,
     pub(super) solicited: bool,
     pub(super) to: Qpn,
     pub(super) from: Qpn,
@@ -39,12 +54,28 @@ impl Packet {
     /// The bytes of the message that this packet moves.
     #[inline]
     pub(super) fn length(&self) -> usize {
-        self.remaining.min(MAX_PAYLOAD)
+        match self.manner {
+            Manner::Carrying => self.remaining.min(MAX_PAYLOAD),
+            Manner::Asking => 0,
+            Manner::Lending => (self.remaining / 2).min(MAX_DIRECT) / PAGE_SIZE * PAGE_SIZE,
+        }
     }
 
     #[inline]
     pub(super) fn is_last(&self) -> bool {
-        self.remaining <= MAX_PAYLOAD
+        self.remaining <= MAX_PAYLOAD && self.manner == Manner::Carrying
+    }
+
+    /// Whether its reply carries data for the requester's memory.
+    #[inline]
+    pub(super) fn brings_data(&self) -> bool {
+        self.opcode.fetches() && self.manner == Manner::Carrying
+    }
+
+    /// The right that it needs of the requester's own memory.
+    #[inline]
+    pub(super) fn local_need(&self) -> Rights {
+        if self.opcode.fetches() { Rights::LOCAL_WRITE } else { Rights::LOCAL_READ }
     }
 
     #[inline]
@@ -52,7 +83,7 @@ impl Packet {
         [
             join(
                 self.to.0 << 8 | u32::from(self.opcode.0),
-                self.from.0 << 8 | u32::from(self.solicited),
+                self.from.0 << 8 | (self.manner as u32) << 1 | u32::from(self.solicited),
             ),
             u64::from(self.sequence) | (self.remaining as u64) << 32,
             join(self.immediate, self.key.0),
@@ -65,6 +96,11 @@ impl Packet {
         let [(to, from), (sequence, remaining), (immediate, key), _] = header.map(halves);
         Self {
             opcode: Opcode(to.to_le_bytes()[0]),
+            manner: match from >> 1 & 3 {
+                0 => Manner::Carrying,
+                1 => Manner::Asking,
+                _ => Manner::Lending,
+            },
             solicited: from & 1 != 0,
             to: Qpn(to >> 8),
             from: Qpn(from >> 8),
@@ -89,6 +125,8 @@ pub(super) enum Verdict {
     Refused(Syndrome),
     /// The requester carried it out itself, because the responder was stopped.
     Rescued,
+    /// The responder cannot reach the memory that it lends.
+    Declined,
 }
 
 impl Verdict {
@@ -100,6 +138,7 @@ impl Verdict {
             Self::NotReady(timer) => (2, timer),
             Self::Refused(syndrome) => (3, syndrome.0),
             Self::Rescued => (4, 0),
+            Self::Declined => (5, 0),
         };
         u32::from_le_bytes([kind, detail, 0, 0])
     }
@@ -111,6 +150,7 @@ impl Verdict {
             [2, timer, ..] => Self::NotReady(timer),
             [3, syndrome, ..] => Self::Refused(Syndrome(syndrome)),
             [4, ..] => Self::Rescued,
+            [5, ..] => Self::Declined,
             _ => Self::Dropped,
         }
     }
@@ -124,6 +164,7 @@ mod tests {
     fn packets_and_verdicts_survive_the_link() {
         let packet = Packet {
             opcode: Opcode::WRITE_IMMEDIATE,
+            manner: Manner::Lending,
             solicited: true,
             to: Qpn(0xff_fffe),
             from: Qpn(0x80_0001),
@@ -135,9 +176,14 @@ mod tests {
         };
         assert_eq!(Packet::decode(packet.encode()), packet);
         let refused = Verdict::Refused(Syndrome::REMOTE_ACCESS);
-        for verdict in
-            [Verdict::Done, Verdict::Dropped, Verdict::NotReady(31), refused, Verdict::Rescued]
-        {
+        for verdict in [
+            Verdict::Done,
+            Verdict::Dropped,
+            Verdict::NotReady(31),
+            refused,
+            Verdict::Rescued,
+            Verdict::Declined,
+        ] {
             assert_eq!(Verdict::decode(verdict.encode()), verdict);
         }
     }

@@ -3,17 +3,18 @@
 //! A link answers in order, so completions are in order too. After a setback the queue pair starts a
 //! new attempt from that packet; the responder drops what followed it, and those replies are ignored.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use umlx5_fabric::Payload;
 use umlx5_hw::Qpn;
-use umlx5_hw::mkey::Rights;
 
-use super::packet::{Packet, Verdict};
+use super::packet::{Manner, Packet, Verdict};
 use super::retry::Setback;
+use super::split::Landing;
 use crate::Fault;
 use crate::engine::{Engine, Scratch};
 use crate::key::Keys;
+use crate::memory::read_payload;
 use crate::qp::{Blame, Position, Qp};
 
 /// A packet whose reply has not been collected.
@@ -30,7 +31,12 @@ impl Sent {
     /// No queue pair is ever in this attempt while it can send.
     pub(super) const SETTLED: u64 = u64::MAX;
 
-    /// Sets the scratch pieces to where the data that this packet fetches is to land.
+    /// How long a responder may need for it, at 4 GB/s.
+    pub(crate) fn copying_time(&self) -> Duration {
+        Duration::from_nanos(self.packet.length() as u64 / 4)
+    }
+
+    /// Sets the scratch pieces to this packet's part of the requester's memory.
     pub(super) fn locate(&self, qp: &Qp, keys: &Keys, scratch: &mut Scratch) -> Result<(), Fault> {
         let message = scratch.wqe.fetch_send(qp, self.position.wqe)?.message()?;
         let (skip, length) = (self.position.offset, self.packet.length());
@@ -41,7 +47,7 @@ impl Sent {
             skip,
             length,
             keys,
-            qp.access(Rights::LOCAL_WRITE),
+            qp.access(self.packet.local_need()),
             &mut scratch.pieces,
         )
     }
@@ -55,8 +61,13 @@ impl Engine {
         while let Some((sent, reply)) = self.neighbours[index].next_reply() {
             if self.is_awaited(&sent) {
                 match Verdict::decode(reply.verdict) {
-                    Verdict::Done if sent.packet.opcode.fetches() => {
-                        self.land(&sent, reply.payload)
+                    Verdict::Done if sent.packet.brings_data() => self.land(&sent, reply.payload),
+                    Verdict::Done if sent.packet.manner == Manner::Asking => {
+                        self.note_landing(&sent, reply.payload)
+                    }
+                    Verdict::Declined => {
+                        self.neighbours[index].trials.declined();
+                        self.set_back(sent.packet.from, sent.position, Setback::Declined);
                     }
                     Verdict::Done => self.acknowledged(&sent),
                     Verdict::Dropped | Verdict::Rescued => self.lost(&sent),
@@ -66,7 +77,7 @@ impl Engine {
                     Verdict::Refused(syndrome) => self.fail_sent(&sent, Fault::Refused(syndrome)),
                 }
             }
-            self.neighbours[index].release(sent.packet.opcode.fetches());
+            self.neighbours[index].release(sent.packet.brings_data());
             count += 1;
         }
         count
@@ -96,6 +107,17 @@ impl Engine {
             Ok(()) => self.acknowledged(sent),
             Err(fault) => self.fail_sent(sent, fault),
         }
+    }
+
+    fn note_landing(&mut self, sent: &Sent, payload: Payload) {
+        let piece = read_payload(payload);
+        // The link may have taken the message over while the question was out.
+        if let Some(qp) = self.qps.get_mut(sent.packet.from.0)
+            && qp.send.state.next.wqe == sent.position.wqe
+        {
+            qp.send.state.landing = piece.map_or(Landing::Scattered, Landing::At);
+        }
+        self.acknowledged(sent);
     }
 
     fn fail_sent(&mut self, sent: &Sent, fault: Fault) {
@@ -143,6 +165,7 @@ impl Engine {
         send.rewound = send.rewound.wrapping_add(send.next.wqe.wrapping_sub(position.wqe));
         (send.next, send.oldest, send.attempt) = (position, position.wqe, attempt);
         (send.in_flight, send.fetches_in_flight, send.stalled) = (0, 0, false);
+        send.landing = Landing::Unasked;
         if setback == Setback::Unanswered {
             send.route = None;
         }
@@ -152,6 +175,8 @@ impl Engine {
         } else if let Some(deadline) = send.retry.deadline() {
             self.timers.insert((deadline, qpn));
             self.wants_thread = true;
+        } else if !send.retry.is_waiting() && !std::mem::replace(&mut send.queued, true) {
+            self.runnable.push_back(qpn);
         }
     }
 

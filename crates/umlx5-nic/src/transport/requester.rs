@@ -3,17 +3,17 @@
 use std::time::Instant;
 
 use umlx5_fabric::MAX_PAYLOAD;
-use umlx5_hw::mkey::Rights;
 use umlx5_hw::qp::{QpState, Service};
 use umlx5_hw::wqe::{Opcode, SendFlags};
 use umlx5_hw::{Mkey, Qpn};
 
-use super::direct::Reach;
+use super::direct::{Errand, Reach};
 use super::pace::{MAX_DIRECT, Signs};
-use super::packet::Packet;
+use super::packet::{Manner, Packet};
 use super::paging::Side;
 use super::replies::Sent;
 use super::retry::Setback;
+use super::split::{Landing, MIN_SPLIT};
 use super::wqe::{Message, Wqe};
 use crate::engine::{Core, Engine, Scratch};
 use crate::key::{Keys, Umr};
@@ -25,7 +25,7 @@ use crate::{Fault, WqeFault};
 const ATOMIC_BYTES: usize = 8;
 
 /// Why a send queue stops.
-enum Stop {
+pub(super) enum Stop {
     /// It is empty, or waits for something that will run it again.
     Idle,
     /// It needs the replies to its own packets first.
@@ -37,7 +37,7 @@ enum Stop {
     Unreachable,
 }
 
-type Step = Result<Option<Stop>, Fault>;
+pub(super) type Step = Result<Option<Stop>, Fault>;
 
 impl Engine {
     /// Starts all that can be started of a queue pair's posted work.
@@ -71,10 +71,10 @@ impl Engine {
     }
 }
 
-struct Requester<'a> {
-    qp: &'a mut Qp,
-    core: &'a mut Core,
-    neighbours: &'a mut Neighbours,
+pub(super) struct Requester<'a> {
+    pub(super) qp: &'a mut Qp,
+    pub(super) core: &'a mut Core,
+    pub(super) neighbours: &'a mut Neighbours,
 }
 
 impl Requester<'_> {
@@ -177,10 +177,9 @@ impl Requester<'_> {
         if message.length > limit || opcode.is_atomic() && message.length != limit {
             return Err(Fault::TooLong { length: message.length, limit });
         }
-        let access =
-            self.qp.access(if opcode.fetches() { Rights::LOCAL_WRITE } else { Rights::LOCAL_READ });
         let packet = Packet {
             opcode,
+            manner: Manner::Carrying,
             solicited: wqe.control.flags().contains(SendFlags::SOLICITED),
             to: self.qp.context.remote_qpn(),
             from: self.qp.number,
@@ -190,6 +189,7 @@ impl Requester<'_> {
             key: message.remote.key(),
             address: message.remote.address().wrapping_add(next.offset),
         };
+        let access = self.qp.access(packet.local_need());
         if next.offset == 0 && message.length > MAX_PAYLOAD {
             message.local.check(message.length, &self.core.keys, access)?;
         }
@@ -209,24 +209,34 @@ impl Requester<'_> {
                 message.local.locate(next.offset, length, keys, access, pieces)
             };
             for reach in [Reach::Shared, Reach::Anywhere] {
-                if !self.goes_direct(index, packet.remaining, reach) {
+                if !self.goes_direct(index, wqe, packet.remaining, reach) {
                     continue;
                 }
                 if length > packet.length() {
                     locate(&self.core.keys, length, pieces)?;
                 }
                 let neighbour = &mut self.neighbours[index];
-                if self.core.copy_direct(neighbour, self.qp, &packet, pieces, reach).is_ok() {
+                let errand = Errand::of(&packet, reach);
+                if self.core.copy_direct(neighbour, self.qp, errand, pieces, None).is_ok() {
                     return Ok(self.copied(index, wqe, &message, length, reach));
                 }
                 locate(&self.core.keys, packet.length(), pieces)?;
             }
         }
-        self.send_packet(index, wqe, &message, packet, pieces)
+        if packet.remaining >= MIN_SPLIT
+            && let Some(step) = self.split(index, wqe, &message, packet, pieces)
+        {
+            return step;
+        }
+        if opcode.fetches() {
+            pieces.clear();
+            pieces.push(Piece::of(message.operands));
+        }
+        self.send_packet(index, wqe, packet, pieces)
     }
 
     #[inline]
-    fn goes_direct(&mut self, index: usize, length: usize, reach: Reach) -> bool {
+    fn goes_direct(&mut self, index: usize, wqe: &Wqe<'_>, length: usize, reach: Reach) -> bool {
         let Neighbour { peer, door, sent, pace, unresponsive, .. } = &mut self.neighbours[index];
         if reach == Reach::Shared {
             return peer.shares_memory();
@@ -234,6 +244,7 @@ impl Requester<'_> {
             return false;
         }
         let signs = Signs {
+            waiting: (self.qp.posted_from(wqe.control.index()) / wqe.blocks).into(),
             peer_polls: || peer.attention().is_covered(),
             caught_up: || self.core.reports.is_drained(self.qp.send.cq),
             now: Instant::now,
@@ -268,21 +279,16 @@ impl Requester<'_> {
         None
     }
 
+    /// Sends `packet` with `pieces` as its payload.
     #[inline]
-    fn send_packet(
+    pub(super) fn send_packet(
         &mut self,
         index: usize,
         wqe: &Wqe<'_>,
-        message: &Message<'_>,
         packet: Packet,
-        pieces: &mut Pieces,
+        pieces: &Pieces,
     ) -> Step {
-        let fetches = packet.opcode.fetches();
-        if fetches {
-            pieces.clear();
-            pieces.push(Piece::of(message.operands));
-        }
-        let carried = if fetches { message.operands.len() } else { packet.length() };
+        let (fetches, carried) = (packet.opcode.fetches(), pieces.bytes());
         let neighbour = &mut self.neighbours[index];
         let Some(room) =
             neighbour.outbound(&self.core.member)?.reserve(&self.core.member, carried)?
@@ -309,6 +315,9 @@ impl Requester<'_> {
         if packet.is_last() {
             send.pass(wqe.blocks);
         }
+        if sent.position.offset + packet.remaining >= MIN_SPLIT {
+            self.count_large(index, wqe, packet.length(), packet.remaining - packet.length());
+        }
         Ok(None)
     }
 }
@@ -317,6 +326,6 @@ impl Sending {
     #[inline]
     fn pass(&mut self, blocks: u16) {
         (self.next.wqe, self.next.offset) = (self.next.wqe.wrapping_add(blocks), 0);
-        self.rewound = self.rewound.saturating_sub(blocks);
+        (self.rewound, self.landing) = (self.rewound.saturating_sub(blocks), Landing::Unasked);
     }
 }

@@ -4,18 +4,20 @@
 //! length, key. Nothing about the queue pair changes until a packet's bytes have landed, so a packet
 //! that is interrupted or put off is simply taken again.
 
-use umlx5_fabric::{Arrival, Inbound};
+use umlx5_fabric::Arrival;
 use umlx5_hw::cq::{Cqe, CqeKind, Syndrome};
 use umlx5_hw::mkey::Rights;
 use umlx5_hw::qp::{QpState, Service};
-use umlx5_hw::wqe::{AtomicSegment, Opcode};
+use umlx5_hw::wqe::{AtomicSegment, DataSegment, Opcode};
 use umlx5_hw::{Event, Mkey, QpAlarm};
 use zerocopy::IntoBytes;
 
-use super::packet::{Packet, Verdict};
+use super::direct::{Errand, Reach};
+use super::packet::{Manner, Packet, Verdict};
 use super::paging::Side;
 use crate::engine::{Core, Engine, Scratch};
-use crate::memory::{Piece, Pieces};
+use crate::memory::{Piece, Pieces, read_payload};
+use crate::neighbour::Neighbour;
 use crate::qp::{Blame, Qp};
 use crate::{Fault, model};
 
@@ -60,8 +62,8 @@ impl Engine {
         if qp.receive.state.paging.is_waiting() {
             return None;
         }
-        let link = self.neighbours[index].inbound.as_mut()?;
-        let mut responder = Responder { qp, core: &mut self.core, link, packet, arrival };
+        let neighbour = &mut self.neighbours[index];
+        let mut responder = Responder { qp, core: &mut self.core, neighbour, packet, arrival };
         let fault = match responder.carry_out(&mut self.scratch) {
             Ok(Some(Verdict::Done)) => {
                 responder.advance();
@@ -98,7 +100,7 @@ fn expects(qp: &Qp, packet: &Packet) -> bool {
 struct Responder<'a> {
     qp: &'a mut Qp,
     core: &'a mut Core,
-    link: &'a mut Inbound,
+    neighbour: &'a mut Neighbour,
     packet: &'a Packet,
     arrival: &'a Arrival,
 }
@@ -143,10 +145,10 @@ impl Responder<'_> {
         if !self.qp.has_receive() {
             return self.not_ready();
         }
-        let (packet, landed) = (self.packet, self.qp.receive.state.landed);
+        let (packet, length) = (self.packet, self.message_length());
         let (list, access) =
             (scratch.wqe.fetch_receive(self.qp), self.qp.access(Rights::LOCAL_WRITE));
-        let (length, room) = (landed + packet.remaining, list.bytes());
+        let (landed, room) = (length - packet.remaining, list.bytes());
         if length > room {
             return Err(Fault::ShortReceive { length, room });
         }
@@ -161,9 +163,16 @@ impl Responder<'_> {
                 .check_invalidation(key, access)
                 .map_err(|fault| Fault::RemoteKey(key, fault))?;
         }
+        if packet.manner == Manner::Asking {
+            let piece = list.sole_piece();
+            scratch.pieces.clear();
+            scratch.pieces.push(Piece::of(piece.as_slice().as_bytes()));
+            return self.reply(&scratch.pieces);
+        }
         list.locate(landed, packet.length(), &self.core.keys, access, &mut scratch.pieces)?;
-        if !self.land(&scratch.pieces, Fault::LocalMemory)? {
-            return Ok(None);
+        let landed = self.land(&scratch.pieces, Fault::LocalMemory)?;
+        if landed != Some(Verdict::Done) {
+            return Ok(landed);
         }
         if let Some(key) = invalidated.filter(|_| packet.is_last()) {
             self.core.keys.invalidate(key);
@@ -183,34 +192,29 @@ impl Responder<'_> {
             return self.not_ready();
         }
         self.locate(Rights::REMOTE_WRITE, pieces)?;
-        if !self.land(pieces, Fault::RemoteMemory)? {
-            return Ok(None);
-        }
-        if immediate {
+        let landed = self.land(pieces, Fault::RemoteMemory)?;
+        if immediate && landed == Some(Verdict::Done) {
             self.count_landed(CqeKind::WRITE_IMMEDIATE);
         }
-        Ok(Some(Verdict::Done))
+        Ok(landed)
     }
 
     fn read(&mut self, pieces: &mut Pieces) -> Outcome {
         self.locate(Rights::REMOTE_READ, pieces)?;
-        self.reply(pieces, self.packet.length())
+        match self.packet.manner {
+            Manner::Lending => self.copy_lent(pieces),
+            _ => self.reply(pieces),
+        }
     }
 
     fn atomic(&mut self, pieces: &mut Pieces) -> Outcome {
-        let mut operands = AtomicSegment::new();
-        if self.arrival.payload.length != size_of_val(&operands)
-            || self.packet.remaining != size_of::<u64>()
-        {
-            return Err(Fault::BadPacket);
-        }
+        let operands = read_payload::<AtomicSegment>(self.arrival.payload);
+        let operands = operands
+            .filter(|_| self.packet.remaining == size_of::<u64>())
+            .ok_or(Fault::BadPacket)?;
         if !self.packet.address.is_multiple_of(size_of::<u64>()) {
             return Err(Fault::Misaligned(self.packet.address));
         }
-        pieces.clear();
-        pieces.push(Piece::in_link(self.arrival.payload));
-        pieces.read(operands.as_mut_bytes()).map_err(Fault::RemoteMemory)?;
-
         self.locate(Rights::ATOMIC, pieces)?;
         let change = |old: u64| match self.packet.opcode {
             Opcode::FETCH_ADD => old.wrapping_add(operands.swap_or_add()),
@@ -221,7 +225,7 @@ impl Responder<'_> {
         pieces.clear();
         pieces.push(Piece::of(&old));
         // Eight bytes fit in the packet's own cell, so this is never put off and run again.
-        self.reply(pieces, old.len())
+        self.reply(pieces)
     }
 
     /// Checks the rest of the message against its key, and finds this packet's part. An empty
@@ -243,24 +247,51 @@ impl Responder<'_> {
         located.map_err(|fault| Fault::RemoteKey(key, fault))
     }
 
-    /// Returns whether the whole payload landed.
+    /// Moves the packet's bytes into `pieces`.
     #[inline]
-    fn land(
-        &self,
-        pieces: &Pieces,
-        blame: fn(crate::Inaccessible) -> Fault,
-    ) -> Result<bool, Fault> {
-        if self.arrival.payload.length != self.packet.length() {
+    fn land(&mut self, pieces: &Pieces, blame: fn(crate::Inaccessible) -> Fault) -> Outcome {
+        if self.packet.manner == Manner::Lending {
+            return self.copy_lent(pieces);
+        } else if self.arrival.payload.length != self.packet.length() {
             return Err(Fault::BadPacket);
         }
-        Ok(pieces
-            .scatter(self.arrival.payload, self.link.guard(self.arrival))
-            .map_err(blame)?
-            .is_ok())
+        let Some(link) = &self.neighbour.inbound else { return Ok(None) };
+        let landed = pieces.scatter(self.arrival.payload, link.guard(self.arrival));
+        Ok(landed.map_err(blame)?.ok().map(|()| Verdict::Done))
     }
 
-    fn reply(&mut self, pieces: &Pieces, length: usize) -> Outcome {
-        let Some(room) = self.link.reserve(&self.core.member, length)? else { return Ok(None) };
+    /// Copies between `pieces` and the memory that the packet lends.
+    #[inline(never)]
+    fn copy_lent(&mut self, pieces: &Pieces) -> Outcome {
+        let lent = read_payload::<DataSegment>(self.arrival.payload).ok_or(Fault::BadPacket)?;
+        let errand = Errand {
+            queue_pair: self.packet.from,
+            key: lent.key(),
+            address: lent.address(),
+            length: self.packet.length(),
+            need: self.packet.local_need(),
+            skip: 0,
+            reach: Reach::Anywhere,
+        };
+        let copied =
+            self.core.copy_direct(self.neighbour, self.qp, errand, pieces, Some(self.arrival));
+        Ok(match (copied, &self.neighbour.inbound) {
+            (Ok(()), _) => Some(Verdict::Done),
+            // The requester may have settled the packet itself.
+            (_, Some(link)) if link.was_seized(self.arrival) => None,
+            _ => Some(Verdict::Declined),
+        })
+    }
+
+    /// Every packet of a message tells how much is left, so the first tells its length.
+    #[inline]
+    fn message_length(&self) -> usize {
+        self.qp.receive.state.arriving.max(self.packet.remaining)
+    }
+
+    fn reply(&mut self, pieces: &Pieces) -> Outcome {
+        let Some(link) = &mut self.neighbour.inbound else { return Ok(None) };
+        let Some(room) = link.reserve(&self.core.member, pieces.bytes())? else { return Ok(None) };
         pieces.gather(room).map_err(Fault::RemoteMemory)?;
         Ok(Some(Verdict::Done))
     }
@@ -268,12 +299,13 @@ impl Responder<'_> {
     /// Adds the packet to its message, and completes the receive WQE with the last one.
     #[inline]
     fn count_landed(&mut self, kind: CqeKind) {
+        let length = self.message_length();
         let state = &mut self.qp.receive.state;
-        state.landed += self.packet.length();
+        state.arriving = if self.packet.is_last() { 0 } else { length };
         if !self.packet.is_last() {
             return;
         }
-        let (counter, length) = (state.next, std::mem::take(&mut state.landed));
+        let counter = state.next;
         state.next = counter.wrapping_add(1);
         let immediate = if kind == CqeKind::SEND { 0 } else { self.packet.immediate };
         let cqe: Cqe = self.qp.cqe(kind, counter).with_length(length).with_immediate(immediate);

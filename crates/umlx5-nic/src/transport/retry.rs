@@ -11,6 +11,8 @@ pub(super) enum Setback {
     Unanswered,
     /// With the code of the time that the responder asks for.
     NotReady(u8),
+    /// It has to travel another way, which costs neither a try nor a wait.
+    Declined,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -57,6 +59,7 @@ impl Retry {
         now: Instant,
     ) -> Result<(), Exhausted> {
         self.wait = match setback {
+            Setback::Declined => Wait::None,
             Setback::Unanswered => {
                 self.unanswered += 1;
                 match context.path().ack_timeout() {

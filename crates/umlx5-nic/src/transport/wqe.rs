@@ -157,6 +157,11 @@ impl List<'_> {
         self.map(|part| part.length()).sum()
     }
 
+    /// The list's piece of memory, if that is all it has.
+    pub(super) fn sole_piece(self) -> Option<DataSegment> {
+        DataSegment::read_from_bytes(self.0).ok().filter(|piece| !piece.inline())
+    }
+
     /// Calls `visit` with each part of the `length` bytes from `skip` on.
     #[inline]
     fn visit(
