@@ -150,14 +150,14 @@ impl<T> Board<T> {
     }
 
     /// The value of one of this member's numbers.
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, number: u32) -> Option<&T> {
         let (place, index) = self.locate(number);
         self.leased.get(place)?.values.get(index)?.as_ref()
     }
 
     /// The value of one of this member's numbers.
-    #[inline]
+    #[inline(always)]
     pub fn get_mut(&mut self, number: u32) -> Option<&mut T> {
         let (place, index) = self.locate(number);
         self.leased.get_mut(place)?.values.get_mut(index)?.as_mut()

@@ -30,7 +30,7 @@ pub use directory::{FABRIC_VAR, Fabric};
 pub use door::{Claim, Direction, Door, Refused, Target};
 pub use error::Error;
 pub use life::Life;
-pub use link::{Arrival, Header, Inbound, MAX_PAYLOAD, Outbound, Payload, Reply, Room, Seizure};
+pub use link::{Arrival, Header, Inbound, MAX_PAYLOAD, Outbound, Payload, Room, Seizure};
 pub use member::{Member, MemberId, Peer};
 pub use restartable::{Guard, Interrupted};
 pub use segment::{Segment, Spot};

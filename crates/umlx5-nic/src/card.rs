@@ -21,7 +21,7 @@ use crate::{MemoryChange, Segment};
 
 /// After this many fruitless polls the poller sees to timers and lets others run, since its peer may
 /// be waiting for this very processor.
-const POLLS_PER_TICK: u32 = 64;
+const POLLS_PER_TICK: u32 = 128;
 
 /// Why a card cannot be opened.
 #[derive(Debug, thiserror::Error)]

@@ -116,7 +116,9 @@ impl Engine {
     pub(crate) fn ring_doorbell(&mut self, qpn: Qpn) {
         self.run_send_queue(qpn);
         // A program that posts and never polls makes room for itself.
-        if self.qps.get(qpn.0).is_some_and(|qp| qp.send.state.queued) {
+        let Some(qp) = self.qps.get_mut(qpn.0) else { return };
+        qp.send.state.announced = true;
+        if qp.send.state.queued {
             self.collect_for(qpn);
         }
     }

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use slab::Slab;
 use umlx5_fabric::{
-    Arrival, Door, Error, Header, Inbound, Member, MemberId, Outbound, Peer, Reply, Seizure,
+    Arrival, Door, Error, Header, Inbound, Member, MemberId, Outbound, Payload, Peer, Seizure,
 };
 use umlx5_hw::Qpn;
 
@@ -47,7 +47,7 @@ pub(crate) struct Neighbour {
 }
 
 impl Neighbour {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn outbound(&mut self, member: &Member) -> Result<&mut Outbound, Error> {
         match &mut self.link {
             Some(link) => Ok(link),
@@ -56,14 +56,14 @@ impl Neighbour {
     }
 
     /// Sends the packet that room was reserved for.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn send(&mut self, header: Header, sent: Sent) {
         let Some(link) = &mut self.link else { return };
-        link.send(header, self.inbound.as_ref().map_or(0, Inbound::consumed));
         self.patience =
             if std::mem::take(&mut self.answers) && self.sent.is_empty() { PATIENCE } else { 0 };
         self.sent.push_back(sent);
         self.unannounced = true;
+        link.send(header, self.inbound.as_ref().map_or(0, Inbound::consumed));
     }
 
     #[inline]
@@ -81,9 +81,15 @@ impl Neighbour {
     }
 
     #[inline]
-    pub(crate) fn next_reply(&self) -> Option<(Sent, Reply)> {
-        let reply = self.link.as_ref()?.reply()?;
-        Some((*self.sent.front()?, reply))
+    pub(crate) fn next_reply(&self) -> Option<(Sent, u32)> {
+        let verdict = self.link.as_ref()?.verdict()?;
+        Some((*self.sent.front()?, verdict))
+    }
+
+    /// What came with [`Self::next_reply`].
+    #[inline]
+    pub(crate) fn reply_payload(&self) -> Payload {
+        self.link.as_ref().expect("a reply comes by a link").reply()
     }
 
     /// Is done with [`Self::next_reply`]. The peer may be waiting for the room that its data took.
@@ -177,7 +183,7 @@ impl Neighbours {
     }
 
     /// The neighbour that has the peer of `qp`, if its path leads to one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn route(&mut self, qp: &mut Qp, core: &mut Core) -> Result<Option<usize>, Error> {
         match self.known_route(qp) {
             Some(index) => Ok(Some(index)),
@@ -200,7 +206,7 @@ impl Neighbours {
     }
 
     /// Lets a neighbour know of what has been sent or released since the last call.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn announce(&mut self, index: usize) {
         let Some(neighbour) = self.all.get_mut(index).filter(|neighbour| neighbour.unannounced)
         else {

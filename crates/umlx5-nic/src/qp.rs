@@ -58,6 +58,8 @@ pub(crate) struct Sending {
     pub(crate) stalled: bool,
     /// It is on a list that will run it.
     pub(crate) queued: bool,
+    /// Software has said that it posted, since work was last found unannounced.
+    pub(crate) announced: bool,
     /// The neighbour that has the peer queue pair, as last looked up.
     pub(crate) route: Option<(usize, MemberId)>,
     pub(crate) landing: Landing,

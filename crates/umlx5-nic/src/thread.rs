@@ -21,7 +21,7 @@ const COVERED_NAPS: RangeInclusive<Duration> = Duration::from_millis(1)..=Durati
 const STREAM: usize = 4;
 const LINGER: Duration = Duration::from_micros(50);
 /// Looking at a ring takes its next line from the writer, so a stream is given time to get ahead.
-const BREATH: Duration = Duration::from_micros(1);
+const BREATH: Duration = Duration::from_micros(2);
 
 /// Tells the thread whether the program is polling. Lost counts do no harm.
 #[derive(Default)]
@@ -91,16 +91,16 @@ fn turn(shared: &Shared, covered: &mut Duration) {
     *covered = Duration::ZERO;
     let (mut moved, mut last_work) = (0, Instant::now());
     let nap = loop {
-        let (now_moved, nap) = shared.run(pass_and_tick);
         let now = Instant::now();
+        let (now_moved, nap) = shared.run(pass_and_tick);
         if now_moved != 0 {
-            (moved, last_work) = (moved + now_moved, now);
-        } else if moved < STREAM || now - last_work > LINGER {
+            (moved, last_work) = (moved + now_moved, Instant::now());
+        } else if moved < STREAM || last_work.elapsed() > LINGER {
             break nap;
         } else {
             std::thread::yield_now();
         }
-        while moved >= STREAM && now_moved < STREAM && now.elapsed() < BREATH {
+        while moved >= STREAM && now.elapsed() < BREATH {
             std::hint::spin_loop();
         }
         if closing() || shared.polls.0.load(Ordering::Relaxed) > 0 || shared.member.is_asked() {

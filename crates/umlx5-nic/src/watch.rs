@@ -64,11 +64,15 @@ impl Watch {
 
 impl Engine {
     fn look_at(&mut self, qpn: Qpn) -> bool {
-        let Some(qp) = self.qps.get(qpn.0).filter(|qp| qp.has_unannounced_work()) else {
+        let Some(qp) = self.qps.get_mut(qpn.0).filter(|qp| qp.has_unannounced_work()) else {
             return false;
         };
-        self.watch.rung |= qp.context.state() != QpState::ERROR;
-        self.watch.suspect(qpn);
+        let failed = qp.context.state() == QpState::ERROR;
+        // One that announces its work has only been caught between posting and saying so.
+        if failed || !std::mem::take(&mut qp.send.state.announced) {
+            self.watch.rung |= !failed;
+            self.watch.suspect(qpn);
+        }
         self.run_send_queue(qpn);
         true
     }

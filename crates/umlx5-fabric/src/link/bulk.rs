@@ -26,16 +26,24 @@ pub(super) struct Bulk {
     start: usize,
     circle: Circle,
     stores: Stores,
+    /// The length of the payload that room was last found for, and its bytes or offset. They wait
+    /// here so that the cell is written at one go, or its reader would take the line back in between.
+    staged: (usize, [u64; INLINE / 8]),
 }
 
 impl Bulk {
     pub(super) fn new(start: usize) -> Self {
-        Self { start, circle: Circle::default(), stores: Stores::default() }
+        Self {
+            start,
+            circle: Circle::default(),
+            stores: Stores::default(),
+            staged: Default::default(),
+        }
     }
 
     /// Finds room for the payload of packet `number`, given that those before `released` are done.
     /// Returns `None` if it has to wait for more of them.
-    #[inline]
+    #[inline(always)]
     pub(super) fn reserve<'a>(
         &'a mut self,
         member: &Member,
@@ -44,20 +52,47 @@ impl Bulk {
         length: usize,
         released: impl FnOnce() -> u32,
     ) -> Result<Option<Room<'a>>, Error> {
-        let cell: &Cell = ring.cell(number);
+        self.staged.0 = length;
         if length <= INLINE {
-            cell.set_payload(length, None);
-            return Ok(Some(Room::new(cell.inline.as_ptr().expose_provenance(), length, None)));
+            return Ok(Some(Room::new(
+                self.staged.1.as_mut_ptr().expose_provenance(),
+                length,
+                None,
+            )));
         }
+        let Some(offset) = self.place(member, ring, number, length, released)? else {
+            return Ok(None);
+        };
+        self.staged.1[0] = offset as u64;
+        Ok(Some(Room::new(ring.address() + self.start + offset, length, Some(&mut self.stores))))
+    }
+
+    /// Gives `cell` the payload that room was last found for.
+    #[inline(always)]
+    pub(super) fn describe(&self, cell: &Cell) {
+        let (length, inline) = self.staged;
+        cell.length.store(u32::try_from(length).unwrap_or(0), Ordering::Relaxed);
+        for (word, value) in cell.inline.iter().zip(inline) {
+            word.store(value, Ordering::Relaxed);
+        }
+    }
+
+    fn place(
+        &mut self,
+        member: &Member,
+        ring: &Mapping<Ring>,
+        number: u32,
+        length: usize,
+        released: impl FnOnce() -> u32,
+    ) -> Result<Option<usize>, Error> {
         assert!(length <= MAX_PAYLOAD);
         let size = length.next_multiple_of(64);
         if self.circle.head + size > self.circle.size {
             self.grow(member, ring, size).map_err(Error::at(member.fabric.path()))?;
         }
-        let Some(offset) = self.circle.take(number, size, released) else { return Ok(None) };
-        cell.set_payload(length, Some(offset));
-        self.stores.probing = offset == 0;
-        Ok(Some(Room::new(ring.address() + self.start + offset, length, Some(&mut self.stores))))
+        let offset = self.circle.take(number, size, released);
+        self.stores.probing = offset == Some(0);
+        Ok(offset)
     }
 
     /// Fails only if the circle stays too small for a payload of `size`.

@@ -98,13 +98,6 @@ impl<'a> Room<'a> {
     }
 }
 
-/// Starts to take the line at `address` from its reader, ahead of a write.
-#[inline]
-pub(super) fn prefetch_for_write<T>(address: &T) {
-    // SAFETY: a prefetch accesses nothing, and processors without it treat it as a no-op.
-    unsafe { std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags)) }
-}
-
 /// # Safety
 /// As for [`ptr::copy_nonoverlapping`], with at least a line to copy.
 unsafe fn copy(streaming: bool, target: *mut u8, source: *const u8, length: usize) {

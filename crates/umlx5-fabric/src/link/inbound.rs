@@ -75,7 +75,20 @@ impl Inbound {
     /// Whether a packet waits.
     #[inline]
     pub fn has_packet(&self) -> bool {
-        self.ring.cell(self.consumed).stamp.load(Ordering::Acquire) == self.consumed.wrapping_add(1)
+        self.has_arrived(self.consumed)
+    }
+
+    #[inline]
+    fn has_arrived(&self, number: u32) -> bool {
+        self.ring.cell(number).stamp.load(Ordering::Acquire) == number.wrapping_add(1)
+    }
+
+    /// How many packets wait, up to `limit`. Counting fetches their cells all at once.
+    #[inline]
+    pub fn backlog(&self, limit: u32) -> u32 {
+        (0..limit)
+            .find(|&ahead| !self.has_arrived(self.consumed.wrapping_add(ahead)))
+            .unwrap_or(limit)
     }
 
     /// The next packet, which stays next until it is finished.
@@ -120,11 +133,18 @@ impl Inbound {
         self.bulk.reserve(member, &self.ring, self.consumed, length, released)
     }
 
+    /// Makes what has been put in the room the next packet's reply.
+    #[inline]
+    pub fn attach(&self) {
+        self.bulk.describe(self.ring.cell(self.consumed));
+    }
+
     /// Answers the next packet. The requester's attention must be notified after the last of a batch.
     #[inline]
     pub fn finish(&mut self, verdict: u32) {
         if verdict != 0 {
             self.ring.cell(self.consumed).verdict.store(verdict, Ordering::Relaxed);
+            self.ring.judged.store(self.consumed.wrapping_add(1), Ordering::Relaxed);
         }
         self.consumed = self.consumed.wrapping_add(1);
         self.ring.consumed.0.store(self.consumed, Ordering::Release);

@@ -45,15 +45,6 @@ pub struct Payload {
     pub length: usize,
 }
 
-/// A responder's answer.
-#[derive(Clone, Copy, Debug)]
-pub struct Reply {
-    /// Zero for a plain acknowledgement; otherwise the transport's business.
-    pub verdict: u32,
-    /// What came with it.
-    pub payload: Payload,
-}
-
 #[derive(FromBytes)]
 #[repr(C, align(64))]
 struct Cell {
@@ -78,6 +69,9 @@ struct Ring {
     watched: AtomicU32,
     /// The responder's thread that last took a packet.
     thread: AtomicU32,
+    /// The count of packets as of the last one with a verdict. The cells of the others need not be
+    /// read, which would mean fetching each line back.
+    judged: AtomicU32,
     consumed: Apart<AtomicU32>,
     /// How many replies the requester is done with.
     released: Apart<AtomicU32>,
@@ -107,15 +101,6 @@ impl Cell {
                 Payload { address: area + offset, length }
             }
             _ => Payload { address: inline, length: 0 },
-        }
-    }
-
-    /// Records a payload that lies at `offset` in the bulk area, or else in the cell.
-    #[inline]
-    fn set_payload(&self, length: usize, offset: Option<usize>) {
-        self.length.store(u32::try_from(length).unwrap_or(0), Ordering::Relaxed);
-        if let Some(offset) = offset {
-            self.inline[0].store(offset as u64, Ordering::Relaxed);
         }
     }
 }

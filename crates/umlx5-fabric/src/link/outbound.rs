@@ -3,13 +3,14 @@
 use std::sync::atomic::{Ordering, fence};
 
 use super::bulk::Bulk;
-use super::fill::{Room, prefetch_for_write};
-use super::{CELLS, FILE_SIZE, Header, Payload, REPLY_BULK, REQUEST_BULK, Reply, Ring, reached};
+use super::fill::Room;
+use super::{CELLS, FILE_SIZE, Header, Payload, REPLY_BULK, REQUEST_BULK, Ring, reached};
 use crate::lease::{self, Lease};
 use crate::{Error, Member, Peer, task};
 
-/// How many cells ahead a line is fetched, so that a stream of packets never waits for one.
-const PREFETCH: u32 = 8;
+/// A stream takes the lines of this many cells back from the reader at once, and so waits once for
+/// all. It has to store to them: a prefetch leaves a line shared.
+const CLAIMED: u32 = 8;
 
 /// Sends packets to one peer, and collects the replies in order.
 pub struct Outbound {
@@ -41,7 +42,7 @@ impl Outbound {
     }
 
     /// Finds room for the next packet's payload, or `None` until more replies are released.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&mut self, member: &Member, length: usize) -> Result<Option<Room<'_>>, Error> {
         if self.sent.wrapping_sub(self.released) == CELLS {
             return Ok(None);
@@ -52,9 +53,10 @@ impl Outbound {
 
     /// Sends the packet that room was reserved for. It tells the peer that `acknowledged` of its own
     /// packets have been consumed here. [`Self::announce`] must follow the last packet of a batch.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, header: Header, acknowledged: u32) {
         let cell = self.ring.cell(self.sent);
+        self.bulk.describe(cell);
         for (word, value) in cell.header.iter().zip(header) {
             word.store(value, Ordering::Relaxed);
         }
@@ -62,11 +64,16 @@ impl Outbound {
         cell.acknowledged.store(acknowledged, Ordering::Relaxed);
         self.sent = self.sent.wrapping_add(1);
         cell.stamp.store(self.sent, Ordering::Release);
-        prefetch_for_write(self.ring.cell(self.sent.wrapping_add(PREFETCH)));
+        let unreleased = self.sent.wrapping_sub(self.released);
+        if self.sent.is_multiple_of(CLAIMED) && (2..=CELLS - 2 * CLAIMED).contains(&unreleased) {
+            for ahead in CLAIMED..2 * CLAIMED {
+                self.ring.cell(self.sent.wrapping_add(ahead)).verdict.store(0, Ordering::Relaxed);
+            }
+        }
     }
 
     /// Makes sure that `peer` will see what has been sent or released.
-    #[inline]
+    #[inline(always)]
     pub fn announce(&self, peer: &Peer) {
         fence(Ordering::SeqCst);
         if self.ring.watched.load(Ordering::Relaxed) == 0 {
@@ -89,17 +96,29 @@ impl Outbound {
         }
     }
 
-    /// The reply to the oldest packet, if it is known to have one.
+    /// The verdict on the oldest packet, if it is known to have one. Zero is a plain acknowledgement,
+    /// and the rest are the transport's business.
     #[inline]
-    pub fn reply(&self) -> Option<Reply> {
+    pub fn verdict(&self) -> Option<u32> {
         (self.released != self.consumed).then(|| {
-            let cell = self.ring.cell(self.released);
-            let payload = cell.payload(self.ring.address() + REPLY_BULK);
-            Reply { verdict: cell.verdict.load(Ordering::Relaxed), payload }
+            match reached(self.released, self.ring.judged.load(Ordering::Relaxed)) {
+                true => 0,
+                false => self.ring.cell(self.released).verdict.load(Ordering::Relaxed),
+            }
         })
     }
 
-    /// Is done with [`Self::reply`]. If that had a payload, [`Self::announce`] must follow.
+    /// What came with that verdict.
+    #[inline]
+    pub fn reply(&self) -> Payload {
+        if self.consumed.wrapping_sub(self.released) > CLAIMED {
+            // Fetches a later reply while this one is dealt with.
+            self.ring.cell(self.released.wrapping_add(CLAIMED)).length.load(Ordering::Relaxed);
+        }
+        self.ring.cell(self.released).payload(self.ring.address() + REPLY_BULK)
+    }
+
+    /// Is done with the oldest packet. If its reply had a payload, [`Self::announce`] must follow.
     #[inline]
     pub fn release(&mut self) {
         assert_ne!(self.released, self.consumed);

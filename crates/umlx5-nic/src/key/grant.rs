@@ -28,7 +28,7 @@ pub(crate) struct Grant {
 }
 
 impl Grant {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check_holder(&self, key: Mkey, access: Access) -> Result<(), KeyFault> {
         if key != self.key {
             Err(KeyFault::Tag(self.key))
@@ -42,7 +42,7 @@ impl Grant {
     }
 
     /// Returns how far into the key's bytes `address` is.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(
         &self,
         key: Mkey,

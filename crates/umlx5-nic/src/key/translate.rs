@@ -28,7 +28,7 @@ impl Keys {
         self.admit(key, address, length, access).map(drop)
     }
 
-    #[inline]
+    #[inline(always)]
     fn admit(
         &self,
         key: Mkey,
@@ -48,7 +48,7 @@ impl Keys {
     }
 
     /// Checks an access, and adds its memory to `pieces`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn translate(
         &self,
         key: Mkey,
@@ -125,7 +125,7 @@ impl Keys {
 }
 
 impl Key {
-    #[inline]
+    #[inline(always)]
     fn push(&self, address: usize, length: usize, pieces: &mut Pieces) -> Result<(), KeyFault> {
         let care = match &self.damage {
             Some(damage) => damage.care(address, length)?,

@@ -47,7 +47,7 @@ impl Pieces {
     }
 
     /// Adds a piece, which must stay as its `care` says until the list is cleared or last used.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&mut self, piece: Piece) {
         match self.0.last_mut() {
             Some(last)
@@ -70,7 +70,7 @@ impl Pieces {
     }
 
     /// Copies the pieces into a packet.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn gather(&self, mut room: Room<'_>) -> Result<(), Inaccessible> {
         for piece in &self.0 {
             // SAFETY: a plain piece is readable, and the room has a place for every piece.

@@ -58,12 +58,14 @@ impl Engine {
     #[inline]
     pub(crate) fn collect(&mut self, index: usize) -> usize {
         let mut count = 0;
-        while let Some((sent, reply)) = self.neighbours[index].next_reply() {
+        while let Some((sent, verdict)) = self.neighbours[index].next_reply() {
             if self.is_awaited(&sent) {
-                match Verdict::decode(reply.verdict) {
-                    Verdict::Done if sent.packet.brings_data() => self.land(&sent, reply.payload),
+                match Verdict::decode(verdict) {
+                    Verdict::Done if sent.packet.brings_data() => {
+                        self.land(&sent, self.neighbours[index].reply_payload())
+                    }
                     Verdict::Done if sent.packet.manner == Manner::Asking => {
-                        self.note_landing(&sent, reply.payload)
+                        self.note_landing(&sent, self.neighbours[index].reply_payload())
                     }
                     Verdict::Declined => {
                         self.neighbours[index].trials.declined();

@@ -41,7 +41,6 @@ pub(super) type Step = Result<Option<Stop>, Fault>;
 
 impl Engine {
     /// Starts all that can be started of a queue pair's posted work.
-    #[inline]
     pub(crate) fn run_send_queue(&mut self, qpn: Qpn) {
         let Some(qp) = self.qps.get_mut(qpn.0) else { return };
         let send = &qp.send.state;
@@ -60,13 +59,18 @@ impl Engine {
         }
         send.stalled = matches!(stop, Ok(Stop::Stalled));
         send.queued = matches!(stop, Ok(Stop::Blocked(_) | Stop::Yielded));
-        let next = send.next;
         match stop {
             Ok(Stop::Idle | Stop::Stalled) => {}
             Ok(Stop::Blocked(index)) => self.neighbours[index].blocked.push_back(qpn),
             Ok(Stop::Yielded) => self.runnable.push_back(qpn),
-            Ok(Stop::Unreachable) => self.set_back(qpn, next, Setback::Unanswered),
-            Err(fault) => self.fail(qpn, Blame::Send(next.wqe), fault),
+            Ok(Stop::Unreachable) => {
+                let next = send.next;
+                self.set_back(qpn, next, Setback::Unanswered);
+            }
+            Err(fault) => {
+                let wqe = send.next.wqe;
+                self.fail(qpn, Blame::Send(wqe), fault);
+            }
         }
     }
 }
@@ -111,24 +115,26 @@ impl Requester<'_> {
         }
         match opcode {
             Opcode::NOP | Opcode::UMR => {
-                self.run_local(&wqe, &mut scratch.pieces, &mut scratch.table)
+                return self.run_local(&wqe, &mut scratch.pieces, &mut scratch.table);
             }
-            _ if self.qp.context.service() != Service::RC => Err(WqeFault::Opcode(opcode).into()),
+            _ if self.qp.context.service() != Service::RC => {
+                return Err(WqeFault::Opcode(opcode).into());
+            }
             Opcode::SEND
             | Opcode::SEND_IMMEDIATE
             | Opcode::SEND_INVALIDATE
             | Opcode::WRITE
             | Opcode::WRITE_IMMEDIATE
-            | Opcode::READ => self.transmit(&wqe, &mut scratch.pieces),
-            _ if opcode.is_atomic() && self.core.caps.general.atomic() => {
-                self.transmit(&wqe, &mut scratch.pieces)
-            }
-            _ => Err(WqeFault::Opcode(opcode).into()),
+            | Opcode::READ => {}
+            _ if opcode.is_atomic() && self.core.caps.general.atomic() => {}
+            _ => return Err(WqeFault::Opcode(opcode).into()),
         }
+        self.transmit(&wqe, &mut scratch.pieces)
     }
 
     /// An unsignalled, unfenced UMR overtakes packets in flight, so that registering the next
     /// request's memory does not wait for the last request.
+    #[inline(never)]
     fn run_local(&mut self, wqe: &Wqe<'_>, pieces: &mut Pieces, table: &mut Vec<u8>) -> Step {
         let waits = wqe
             .control
@@ -168,7 +174,7 @@ impl Requester<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn transmit(&mut self, wqe: &Wqe<'_>, pieces: &mut Pieces) -> Step {
         let (opcode, next) = (wqe.control.opcode(), self.qp.send.state.next);
         let message = wqe.message()?;
@@ -203,28 +209,15 @@ impl Requester<'_> {
                 Stop::Stalled
             }));
         };
-        if opcode.is_plain_copy() && self.qp.send.state.in_flight == 0 {
-            let length = packet.remaining.min(MAX_DIRECT);
-            let locate = |keys: &Keys, length, pieces: &mut Pieces| {
-                message.local.locate(next.offset, length, keys, access, pieces)
-            };
-            for reach in [Reach::Shared, Reach::Anywhere] {
-                if !self.goes_direct(index, wqe, packet.remaining, reach) {
-                    continue;
-                }
-                if length > packet.length() {
-                    locate(&self.core.keys, length, pieces)?;
-                }
-                let neighbour = &mut self.neighbours[index];
-                let errand = Errand::of(&packet, reach);
-                if self.core.copy_direct(neighbour, self.qp, errand, pieces, None).is_ok() {
-                    return Ok(self.copied(index, wqe, &message, length, reach));
-                }
-                locate(&self.core.keys, packet.length(), pieces)?;
-            }
+        let in_flight = self.qp.send.state.in_flight;
+        if opcode.is_plain_copy()
+            && in_flight == 0
+            && let Some(step) = self.try_direct(index, wqe, message, packet, pieces)
+        {
+            return step;
         }
         if packet.remaining >= MIN_SPLIT
-            && let Some(step) = self.split(index, wqe, &message, packet, pieces)
+            && let Some(step) = self.split(index, wqe, message, packet, pieces)
         {
             return step;
         }
@@ -233,6 +226,38 @@ impl Requester<'_> {
             pieces.push(Piece::of(message.operands));
         }
         self.send_packet(index, wqe, packet, pieces)
+    }
+
+    /// Copies the rest of a write or read, or returns `None` if the link is to carry `packet`.
+    #[inline(never)]
+    fn try_direct(
+        &mut self,
+        index: usize,
+        wqe: &Wqe<'_>,
+        message: Message<'_>,
+        packet: Packet,
+        pieces: &mut Pieces,
+    ) -> Option<Step> {
+        let (offset, length) = (self.qp.send.state.next.offset, packet.remaining.min(MAX_DIRECT));
+        let access = self.qp.access(packet.local_need());
+        let locate = |keys: &Keys, length, pieces: &mut Pieces| match packet.is_last() {
+            true => Ok(()),
+            false => message.local.locate(offset, length, keys, access, pieces),
+        };
+        for reach in [Reach::Shared, Reach::Anywhere] {
+            if !self.goes_direct(index, wqe, packet.remaining, reach) {
+                continue;
+            }
+            let (neighbour, errand) = (&mut self.neighbours[index], Errand::of(&packet, reach));
+            if locate(&self.core.keys, length, pieces).is_ok()
+                && self.core.copy_direct(neighbour, self.qp, errand, pieces, None).is_ok()
+            {
+                return Some(Ok(self.copied(index, wqe, &message, length, reach)));
+            } else if let Err(fault) = locate(&self.core.keys, packet.length(), pieces) {
+                return Some(Err(fault));
+            }
+        }
+        None
     }
 
     #[inline]
@@ -280,7 +305,7 @@ impl Requester<'_> {
     }
 
     /// Sends `packet` with `pieces` as its payload.
-    #[inline]
+    #[inline(always)]
     pub(super) fn send_packet(
         &mut self,
         index: usize,
@@ -307,7 +332,6 @@ impl Requester<'_> {
             signalled,
         };
         neighbour.pace.sent(packet.length(), packet.opcode.is_plain_copy());
-        neighbour.send(packet.encode(), sent);
         send.in_flight += 1;
         send.fetches_in_flight += u32::from(fetches);
         send.next.sequence = send.next.sequence.wrapping_add(1);
@@ -315,7 +339,10 @@ impl Requester<'_> {
         if packet.is_last() {
             send.pass(wqe.blocks);
         }
-        if sent.position.offset + packet.remaining >= MIN_SPLIT {
+        let large = sent.position.offset + packet.remaining >= MIN_SPLIT;
+        // Last, since whatever follows a store to the peer's line may have to wait for it.
+        neighbour.send(packet.encode(), sent);
+        if large {
             self.count_large(index, wqe, packet.length(), packet.remaining - packet.length());
         }
         Ok(None)

@@ -21,9 +21,9 @@ use crate::neighbour::Neighbour;
 use crate::qp::{Blame, Qp};
 use crate::{Fault, model};
 
-/// One turn on a link ends after this much, counting each packet as at least [`PACKET_COST`] bytes.
+/// One turn on a link ends after this much, in bytes or in packets.
 const TURN: usize = 512 << 10;
-const PACKET_COST: usize = 4096;
+const TURN_PACKETS: u32 = 128;
 
 /// A verdict, or `None` to leave the packet for later.
 type Outcome = Result<Option<Verdict>, Fault>;
@@ -33,14 +33,18 @@ impl Engine {
     #[inline]
     pub(crate) fn serve(&mut self, index: usize) -> usize {
         let (mut count, mut spent) = (0, 0);
+        // Later ones are left: following the writer closely would take each line from under it.
+        let backlog =
+            self.neighbours[index].inbound.as_ref().map_or(0, |link| link.backlog(TURN_PACKETS));
         while spent < TURN
+            && count < backlog as usize
             && let Some(arrival) = self.neighbours[index].next_arrival()
         {
             let packet = Packet::decode(arrival.header);
             // The program gets a chance to post more receives before the peer is told to wait.
             let Some(verdict) = self.answer(index, &packet, &arrival, count != 0) else { break };
             self.neighbours[index].finish(verdict.encode());
-            (count, spent) = (count + 1, spent + packet.length().max(PACKET_COST));
+            (count, spent) = (count + 1, spent + packet.length());
         }
         if count != 0 {
             self.neighbours[index].peer.attention().notify();
@@ -164,7 +168,7 @@ impl Responder<'_> {
                 .map_err(|fault| Fault::RemoteKey(key, fault))?;
         }
         if packet.manner == Manner::Asking {
-            let piece = list.sole_piece();
+            let piece = list.sole_piece().copied();
             scratch.pieces.clear();
             scratch.pieces.push(Piece::of(piece.as_slice().as_bytes()));
             return self.reply(&scratch.pieces);
@@ -293,6 +297,7 @@ impl Responder<'_> {
         let Some(link) = &mut self.neighbour.inbound else { return Ok(None) };
         let Some(room) = link.reserve(&self.core.member, pieces.bytes())? else { return Ok(None) };
         pieces.gather(room).map_err(Fault::RemoteMemory)?;
+        link.attach();
         Ok(Some(Verdict::Done))
     }
 

@@ -31,11 +31,12 @@ pub(crate) enum Landing {
 
 impl Requester<'_> {
     /// Takes the next step of a split, or returns `None` if the link is to carry `packet`.
+    #[inline(never)]
     pub(super) fn split(
         &mut self,
         index: usize,
         wqe: &Wqe<'_>,
-        message: &Message<'_>,
+        message: Message<'_>,
         mut packet: Packet,
         pieces: &mut Pieces,
     ) -> Option<Step> {
@@ -69,7 +70,7 @@ impl Requester<'_> {
         let sent = self.send_packet(index, wqe, loan, pieces);
         if matches!(sent, Ok(None)) {
             self.neighbours.announce(index);
-            self.copy_second_half(index, wqe, message, &loan, pieces);
+            self.copy_second_half(index, wqe, &message, &loan, pieces);
         }
         Some(sent)
     }

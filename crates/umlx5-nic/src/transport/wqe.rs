@@ -26,16 +26,17 @@ impl Default for WqeBuffer {
 
 /// A send WQE.
 pub(super) struct Wqe<'a> {
-    pub(super) control: ControlSegment,
+    pub(super) control: &'a ControlSegment,
     pub(super) blocks: u16,
     /// What follows the control segment.
     pub(super) body: &'a [u8],
 }
 
 /// A send WQE that moves data.
+#[derive(Clone, Copy)]
 pub(super) struct Message<'a> {
     /// Zero for a send.
-    pub(super) remote: RemoteSegment,
+    pub(super) remote: &'a RemoteSegment,
     /// The operands of an atomic operation, and else empty.
     pub(super) operands: &'a [u8],
     pub(super) local: List<'a>,
@@ -44,13 +45,13 @@ pub(super) struct Message<'a> {
 
 impl WqeBuffer {
     /// Reads the send WQE at `index`, which software has posted.
-    #[inline]
+    #[inline(always)]
     pub(super) fn fetch_send(&mut self, qp: &Qp, index: u16) -> Result<Wqe<'_>, WqeFault> {
         let ring = &qp.send.ring;
         let block =
             |step: usize| ring.read(((usize::from(index) + step) * BLOCK) & (ring.length() - 1));
         self.0[0] = block(0);
-        let (control, _) = ControlSegment::read_from_prefix(&self.0[0]).expect("a block holds it");
+        let (control, _) = ControlSegment::ref_from_prefix(&self.0[0]).expect("a block holds it");
         let (segments, blocks) = (control.segments(), wqe::blocks(control.segments()));
         if control.qpn() != qp.number || control.index() != index {
             return Err(WqeFault::Misplaced {
@@ -65,7 +66,9 @@ impl WqeBuffer {
         for step in 1..usize::from(blocks) {
             self.0[step] = block(step);
         }
-        Ok(Wqe { control, blocks, body: &self.0.as_flattened()[SEGMENT..segments * SEGMENT] })
+        let bytes = &self.0.as_flattened()[..segments * SEGMENT];
+        let (control, body) = ControlSegment::ref_from_prefix(bytes).expect("it has a segment");
+        Ok(Wqe { control, blocks, body })
     }
 
     /// Reads the next receive WQE, which software has posted.
@@ -89,12 +92,12 @@ impl WqeBuffer {
 }
 
 impl<'a> Wqe<'a> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn message(&self) -> Result<Message<'a>, WqeFault> {
         let opcode = self.control.opcode();
         let (remote, rest) = match opcode.has_remote_segment() {
-            true => RemoteSegment::read_from_prefix(self.body).map_err(|_| WqeFault::Truncated)?,
-            false => (RemoteSegment::new(), self.body),
+            true => RemoteSegment::ref_from_prefix(self.body).map_err(|_| WqeFault::Truncated)?,
+            false => (&const { RemoteSegment::new() }, self.body),
         };
         let operand_bytes = if opcode.is_atomic() { size_of::<AtomicSegment>() } else { 0 };
         let (operands, rest) = rest.split_at_checked(operand_bytes).ok_or(WqeFault::Truncated)?;
@@ -135,7 +138,7 @@ impl Part<'_> {
 impl<'a> Iterator for List<'a> {
     type Item = Part<'a>;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Part<'a>> {
         let (segment, rest) = DataSegment::ref_from_prefix(self.0).ok()?;
         if segment.inline() {
@@ -151,19 +154,20 @@ impl<'a> Iterator for List<'a> {
     }
 }
 
-impl List<'_> {
+impl<'a> List<'a> {
     #[inline]
     pub(super) fn bytes(self) -> usize {
         self.map(|part| part.length()).sum()
     }
 
     /// The list's piece of memory, if that is all it has.
-    pub(super) fn sole_piece(self) -> Option<DataSegment> {
-        DataSegment::read_from_bytes(self.0).ok().filter(|piece| !piece.inline())
+    #[inline(always)]
+    pub(super) fn sole_piece(self) -> Option<&'a DataSegment> {
+        DataSegment::ref_from_bytes(self.0).ok().filter(|piece| !piece.inline())
     }
 
     /// Calls `visit` with each part of the `length` bytes from `skip` on.
-    #[inline]
+    #[inline(always)]
     fn visit(
         self,
         mut skip: usize,
@@ -197,7 +201,7 @@ impl List<'_> {
     }
 
     /// Sets `pieces` to the memory of the `length` bytes from `skip` on.
-    #[inline]
+    #[inline(always)]
     pub(super) fn locate(
         self,
         skip: usize,
@@ -207,6 +211,25 @@ impl List<'_> {
         pieces: &mut Pieces,
     ) -> Result<(), Fault> {
         pieces.clear();
+        if let Some(piece) =
+            self.sole_piece().filter(|piece| length != 0 && skip + length <= piece.length())
+        {
+            let (key, address) = (piece.key(), piece.address().wrapping_add(skip));
+            return keys
+                .translate(key, address, length, access, pieces)
+                .map_err(|fault| Fault::LocalKey(key, fault));
+        }
+        self.locate_parts(skip, length, keys, access, pieces)
+    }
+
+    fn locate_parts(
+        self,
+        skip: usize,
+        length: usize,
+        keys: &Keys,
+        access: Access,
+        pieces: &mut Pieces,
+    ) -> Result<(), Fault> {
         self.visit(skip, length, |part| match part {
             Part::Inline(bytes) => {
                 pieces.push(Piece::of(bytes));
@@ -228,7 +251,7 @@ mod tests {
 
     fn length_of(opcode: Opcode, segments: &[DataSegment]) -> Result<usize, WqeFault> {
         let control = ControlSegment::new().with_opcode(opcode);
-        Wqe { control, blocks: 1, body: segments.as_bytes() }
+        Wqe { control: &control, blocks: 1, body: segments.as_bytes() }
             .message()
             .map(|message| message.length)
     }
