@@ -51,6 +51,21 @@ cases! {
         queue_that_signals_all
         region_with_its_own_io_address
     }
+    large in [normal, one_core, no_process_vm] {
+        large_writes
+        large_writes_from_a_closed_process
+        large_writes_with_immediate_data
+        large_writes_with_immediate_data_from_a_closed_process
+        large_reads
+        large_reads_from_a_closed_process
+        large_sends
+        large_sends_from_a_closed_process
+        deregistering_under_large_reads
+    }
+    large_and_stopped in [normal, one_core] {
+        large_writes_to_a_target_that_stops
+        large_reads_from_a_target_that_stops
+    }
     queues in all {
         counters_wrap
         many_queue_pairs
