@@ -1,9 +1,10 @@
 //! Software's side of the rings. Whoever fills one keeps count of the room in it.
 
 use umlx5_hw::cq::{CONSUMER_RECORD, COUNTER_MASK, Cqe, CqeKind};
+use umlx5_hw::mkey::MkeyContext;
 use umlx5_hw::qp::{RECEIVE_RECORD, SEND_RECORD};
 use umlx5_hw::wqe::{
-    self, BLOCK, ControlSegment, DataSegment, MAX_SEGMENTS, Opcode, SEGMENT, SendFlags,
+    self, BLOCK, ControlSegment, DataSegment, MAX_SEGMENTS, Opcode, SEGMENT, SendFlags, UmrSegment,
 };
 use umlx5_hw::{Hca, Mkey, Qpn};
 
@@ -39,7 +40,7 @@ impl SendRing {
     ///
     /// # Panics
     /// If it is a UMR, or too large for any ring.
-    #[inline]
+    #[inline(always)]
     pub fn push_transfer(
         &mut self,
         opcode: Opcode,
@@ -48,46 +49,74 @@ impl SendRing {
         parts: &[&[u8]],
     ) {
         assert_ne!(opcode, Opcode::UMR, "only a checked `Umr` may name pages");
-        self.push(opcode, flags, immediate, parts);
+        let length = parts.iter().map(|part| part.len()).sum();
+        let mut at = self.begin(opcode, flags, immediate, length);
+        for part in parts {
+            at = self.append(at, part);
+        }
     }
 
     /// Writes a UMR, with its table inside if that has at most `inline_limit` bytes.
-    #[inline]
+    #[inline(always)]
     pub fn push_umr(&mut self, umr: &Umr<'_>, flags: SendFlags, inline_limit: usize) {
-        umr.encode(inline_limit, |parts| self.push(Opcode::UMR, flags, umr.key.0, &parts));
+        umr.encode(
+            inline_limit,
+            #[inline(always)]
+            |control, context, rest| {
+                self.push_segments(umr.key, flags, control, context, rest);
+            },
+        );
     }
 
-    #[inline]
-    pub(crate) fn push(
+    /// The two segments end a block each, so neither wraps, and their fields go straight to the ring.
+    #[inline(always)]
+    pub(crate) fn push_segments(
         &mut self,
-        opcode: Opcode,
+        key: Mkey,
         flags: SendFlags,
-        immediate: u32,
-        parts: &[&[u8]],
+        control: UmrSegment,
+        context: MkeyContext,
+        rest: &[u8],
     ) {
-        let ring = &self.view.ring;
-        let segments = 1 + parts.iter().map(|part| part.len()).sum::<usize>().div_ceil(SEGMENT);
+        let length = size_of_val(&control) + size_of_val(&context) + rest.len();
+        let at = self.begin(Opcode::UMR, flags, key.0, length);
+        let second = self.wrap(at + size_of_val(&control));
+        self.view.ring.write(at, &control);
+        self.view.ring.write(second, &context);
+        self.append(second + size_of_val(&context), rest);
+    }
+
+    #[inline(always)]
+    fn wrap(&self, offset: usize) -> usize {
+        offset & (self.view.ring.length() - 1)
+    }
+
+    /// Writes the control segment of a WQE with `length` more bytes, and returns where those go.
+    #[inline(always)]
+    fn begin(&mut self, opcode: Opcode, flags: SendFlags, immediate: u32, length: usize) -> usize {
+        let segments = 1 + length.div_ceil(SEGMENT);
         assert!(segments <= MAX_SEGMENTS);
         let control =
             ControlSegment::new().with_index(self.head).with_opcode(opcode).with_qpn(self.qpn);
-        let start = (usize::from(self.head) * BLOCK) & (ring.length() - 1);
-        ring.write(
-            start,
-            &control.with_segments(segments).with_flags(flags).with_immediate(immediate),
-        );
-        let mut at = start + SEGMENT;
-        for part in parts {
-            if at + part.len() <= ring.length() {
-                ring.write(at, *part);
-                at += part.len();
-            } else {
-                let (before_wrap, after) = part.split_at(ring.length() - at);
-                ring.write(at, before_wrap);
-                ring.write(0, after);
-                at = after.len();
-            }
-        }
+        let control = control.with_segments(segments).with_flags(flags).with_immediate(immediate);
+        let start = self.wrap(usize::from(self.head) * BLOCK);
+        self.view.ring.write(start, &control);
         self.head = self.head.wrapping_add(wqe::blocks(segments));
+        start + SEGMENT
+    }
+
+    /// Writes `bytes` from `at` on, across the wrap, and returns where they end.
+    #[inline(always)]
+    fn append(&self, at: usize, bytes: &[u8]) -> usize {
+        let ring = &self.view.ring;
+        if let Some((before_wrap, after)) = bytes.split_at_checked(ring.length() - at) {
+            ring.write(at, before_wrap);
+            ring.write(0, after);
+            return after.len();
+        } else if !bytes.is_empty() {
+            ring.write(at, bytes);
+        }
+        at + bytes.len()
     }
 
     /// Lets the card see all that has been written. It need not look until the doorbell rings.
@@ -173,7 +202,7 @@ impl CqRing {
     }
 
     /// Takes the next completion.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> Option<Cqe> {
         let at = (self.consumed & (self.entries - 1)) as usize * size_of::<Cqe>();
         // The last byte holds the kind above the owner bit, and nothing else is valid before it is.

@@ -46,7 +46,7 @@ impl Remappable {
     }
 
     /// Builds the request that maps `extents` under a new tag. An error leaves the tag as it was.
-    #[inline]
+    #[inline(always)]
     pub(super) fn map(
         &mut self,
         extents: &[Extent],
@@ -58,9 +58,10 @@ impl Remappable {
         if Kind::for_rights(self.kind.indirect, rights, caps) != self.kind {
             return Err(Error::ForbiddenMask(umlx5_hw::wqe::UmrMask::ATOMIC));
         }
-        // The page size was set when the key was made, so no card forbids this request's mask.
-        let mapping =
-            Mapping { page_shift: None, ..list(extents, self.capacity, &mut self.table)? };
+        // Where a UMR cannot set the page size, the key keeps the 4 KiB that it was made with.
+        let largest = (!self.kind.indirect && !caps.umr_modify_entity_size_disabled())
+            .then(|| self.pd.device.host_caps().log_max_page_size());
+        let mapping = list(extents, self.capacity, largest, &mut self.table)?;
         self.key.retag();
         let request = Umr::on(self.key.number()).loading(&self.table, 0, table_key);
         Ok((request.granting(rights, caps).enabling(mapping), mapping))
@@ -68,10 +69,26 @@ impl Remappable {
 }
 
 /// Sets `table` to the pages of `extents`, whose bytes then follow each other from the first's address.
+/// A lone extent is contiguous, so its pages can be as large as the `largest` shift allows.
 #[inline]
-fn list(extents: &[Extent], capacity: usize, table: &mut Table) -> Result<Mapping, Error> {
-    let pages = |extent: &Extent| (extent.address % PAGE_SIZE + extent.length).div_ceil(PAGE_SIZE);
-    at_most("the number of pages", extents.iter().map(pages).sum::<usize>(), capacity)?;
+fn list(
+    extents: &[Extent],
+    capacity: usize,
+    largest: Option<u8>,
+    table: &mut Table,
+) -> Result<Mapping, Error> {
+    let pages = |extent: &Extent, shift: u8| {
+        (extent.address % (1 << shift) + extent.length).div_ceil(1 << shift)
+    };
+    let small_pages = extents.iter().map(|extent| pages(extent, PAGE_SHIFT)).sum::<usize>();
+    at_most("the number of pages", small_pages, capacity)?;
+    let page_shift = largest.map(|largest| match extents {
+        &[Extent { pinned: Pinned::Address(first), address, .. }] => {
+            plan::page_shift(first, address, largest)
+        }
+        _ => PAGE_SHIFT,
+    });
+    let shift = page_shift.unwrap_or(PAGE_SHIFT);
     table.clear();
     let mut length = 0;
     for (index, extent) in extents.iter().enumerate() {
@@ -85,7 +102,7 @@ fn list(extents: &[Extent], capacity: usize, table: &mut Table) -> Result<Mappin
         }
         match extent.pinned {
             Pinned::Address(first) => {
-                table.push_pages(first / PAGE_SIZE * PAGE_SIZE, PAGE_SHIFT, pages(extent))
+                table.push_pages(first >> shift << shift, shift, pages(extent, shift))
             }
             Pinned::Handle(handle) => {
                 // A key's pages add up to far less than one piece can hold.
@@ -100,7 +117,7 @@ fn list(extents: &[Extent], capacity: usize, table: &mut Table) -> Result<Mappin
         }
         length += extent.length;
     }
-    Ok(Mapping { iova: extents.first().ok_or(Error::Empty)?.address, length, page_shift: None })
+    Ok(Mapping { iova: extents.first().ok_or(Error::Empty)?.address, length, page_shift })
 }
 
 /// A key for fast registration. A peer can invalidate it with a send.
@@ -127,7 +144,7 @@ impl FastRegion {
     /// # Safety
     /// Once the request is posted, this region must be neither used nor dropped before it completes,
     /// and the card may use the memory as `rights` allow until the key is invalidated or destroyed.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn register(
         &mut self,
         extents: &[Extent],

@@ -98,6 +98,12 @@ pub(crate) fn umr_can_load(caps: &HcaCaps, indirect: bool) -> bool {
     }
 }
 
+/// The largest page for contiguous memory: a byte must lie at the same place in it by either address.
+#[inline]
+pub(super) fn page_shift(first: usize, iova: usize, largest: u8) -> u8 {
+    largest.min((first ^ iova).trailing_zeros().to_le_bytes()[0])
+}
+
 /// Checks a set of rights, and drops the atomic one on a card without atomic operations, as Linux does.
 pub(super) fn effective_rights(mut rights: Rights, caps: &HcaCaps) -> Result<Rights, Error> {
     if rights.writes() && !rights.contains(Rights::LOCAL_WRITE) {
@@ -146,10 +152,7 @@ impl Plan {
     ) -> Result<Self, Error> {
         let Registration { address, length, iova, rights, .. } = *registration;
         let page_shift = match pinned {
-            // A byte must lie at the same place in its page by either address.
-            Some(Pinned::Address(first)) => {
-                Some(host.log_max_page_size().min((first ^ iova).trailing_zeros().to_le_bytes()[0]))
-            }
+            Some(Pinned::Address(first)) => Some(page_shift(first, iova, host.log_max_page_size())),
             Some(Pinned::Handle(_)) => None,
             None => Some(PAGE_SHIFT),
         };

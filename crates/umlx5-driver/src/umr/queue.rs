@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use umlx5_hw::command::Command;
 use umlx5_hw::cq::{CqeKind, Syndrome};
 use umlx5_hw::mkey::{MkeyContext, TABLE_ALIGN};
-use umlx5_hw::wqe::{Opcode, SendFlags, UmrSegment};
+use umlx5_hw::wqe::{SendFlags, UmrSegment};
 use umlx5_hw::{Cause, Event, Mkey, Pdn};
 
 use super::Umr;
@@ -28,7 +28,6 @@ use crate::{DoorbellPage, Error};
 /// How many requests may be in flight, and so how many one doorbell can carry.
 const DEPTH: usize = 256;
 const INLINE_LIMIT: usize = TABLE_ALIGN;
-const MAX_BODY: usize = size_of::<UmrSegment>() + size_of::<MkeyContext>() + INLINE_LIMIT;
 /// Room for [`DEPTH`] requests of three blocks.
 const LOG_BLOCKS: u8 = 10;
 /// A UMR takes a microsecond, so a waiter polls. After this long it sleeps between polls.
@@ -55,7 +54,10 @@ struct Call<'a> {
 struct Request {
     ticket: Ticket,
     key: Mkey,
-    body: [u8; MAX_BODY],
+    control: UmrSegment,
+    context: MkeyContext,
+    /// The table or its pointer, in the first `length` bytes.
+    rest: [u8; INLINE_LIMIT],
     length: usize,
 }
 
@@ -194,8 +196,7 @@ impl UmrQueue {
             && let Some((ticket, umr)) = call.next()
         {
             match self.firmware.check_alive().and_then(|()| umr.check(&self.firmware.caps)) {
-                Ok(()) => state
-                    .post(umr.encode(INLINE_LIMIT, |parts| Request::new(ticket, umr.key, parts))),
+                Ok(()) => state.post(Request::new(ticket, umr)),
                 Err(error) => state.finished.push((ticket, Err(error))),
             }
         }
@@ -295,10 +296,11 @@ impl Call<'_> {
 
 impl State {
     /// The fence keeps requests on one key in order.
-    #[inline]
+    #[inline(always)]
     fn post(&mut self, request: Request) {
         let flags = SendFlags::SIGNALLED | SendFlags::SMALL_FENCE;
-        self.ring.push(Opcode::UMR, flags, request.key.0, &[&request.body[..request.length]]);
+        let Request { key, control, context, ref rest, length, .. } = request;
+        self.ring.push_segments(key, flags, control, context, &rest[..length]);
         self.posted.push_back(request);
     }
 
@@ -312,13 +314,12 @@ impl State {
 }
 
 impl Request {
-    #[inline]
-    fn new(ticket: Ticket, key: Mkey, parts: [&[u8]; 3]) -> Self {
-        let mut request = Self { ticket, key, body: [0; MAX_BODY], length: 0 };
-        for part in parts {
-            request.body[request.length..][..part.len()].copy_from_slice(part);
-            request.length += part.len();
-        }
-        request
+    #[inline(always)]
+    fn new(ticket: Ticket, umr: &Umr<'_>) -> Self {
+        umr.encode(INLINE_LIMIT, |control, context, bytes| {
+            let mut rest = [0; INLINE_LIMIT];
+            rest[..bytes.len()].copy_from_slice(bytes);
+            Self { ticket, key: umr.key, control, context, rest, length: bytes.len() }
+        })
     }
 }

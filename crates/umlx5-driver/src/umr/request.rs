@@ -12,7 +12,7 @@ use crate::Error;
 use crate::error::at_most;
 
 /// The range that a key is to cover.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Mapping {
     pub(crate) iova: usize,
     pub(crate) length: usize,
@@ -21,12 +21,20 @@ pub(crate) struct Mapping {
 }
 
 /// A request to rewrite one key. Each method adds to what it changes.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 #[must_use]
 pub struct Umr<'a> {
     pub(crate) key: Mkey,
-    control: UmrSegment,
-    context: MkeyContext,
+    flags: UmrFlags,
+    /// Which of the next five count. The segments are byte arrays, and slow to build up step by step.
+    mask: UmrMask,
+    free: bool,
+    pd: Pdn,
+    qpn: Qpn,
+    rights: Rights,
+    mapping: Mapping,
+    /// Where the table goes in the key's, in bytes.
+    offset: usize,
     table: &'a [u8],
     /// Lets the card read the table where it lies.
     table_key: Mkey,
@@ -38,13 +46,7 @@ impl<'a> Umr<'a> {
 
     #[inline]
     pub(crate) fn on(key: Mkey) -> Self {
-        Self {
-            key,
-            control: UmrSegment::new(),
-            context: MkeyContext::new(),
-            table: &[],
-            table_key: Mkey(0),
-        }
+        Self { key, ..Self::default() }
     }
 
     /// Makes a key of the posting queue pair's domain free.
@@ -54,29 +56,24 @@ impl<'a> Umr<'a> {
     }
 
     #[inline]
-    fn setting(self, fields: UmrMask, context: MkeyContext) -> Self {
-        Self { control: self.control.with_mask(self.control.mask() | fields), context, ..self }
-    }
-
-    #[inline]
     pub(crate) fn flagged(self, flags: UmrFlags) -> Self {
-        Self { control: self.control.with_flags(self.control.flags() | flags), ..self }
+        Self { flags: self.flags | flags, ..self }
     }
 
     /// Frees the key, whether or not it is free already.
     #[inline]
     pub(crate) fn free(self) -> Self {
-        self.setting(UmrMask::FREE, self.context.with_free(true))
+        Self { mask: self.mask | UmrMask::FREE, free: true, ..self }
     }
 
     #[inline]
     pub(crate) fn in_domain(self, pd: Pdn) -> Self {
-        self.setting(UmrMask::PD, self.context.with_pd(pd))
+        Self { mask: self.mask | UmrMask::PD, pd, ..self }
     }
 
     #[inline]
     pub(crate) fn bound_to(self, qpn: Qpn) -> Self {
-        self.setting(UmrMask::QPN, self.context.with_qpn(qpn))
+        Self { mask: self.mask | UmrMask::QPN, qpn, ..self }
     }
 
     /// Gives exactly `rights` and that to read locally. Where the card cannot change the atomic right
@@ -85,31 +82,29 @@ impl<'a> Umr<'a> {
     pub(crate) fn granting(self, rights: Rights, caps: &HcaCaps) -> Self {
         let mut changed = Rights::all();
         changed.set(Rights::ATOMIC, caps.atomic() && !caps.umr_modify_atomic_disabled());
-        self.setting(
-            UmrMask::of_rights(changed),
-            self.context.with_rights(rights | Rights::LOCAL_READ),
-        )
+        Self {
+            mask: self.mask | UmrMask::of_rights(changed),
+            rights: rights | Rights::LOCAL_READ,
+            ..self
+        }
     }
 
     /// Puts the key to use over `mapping`, under the tag by which this request names it.
     #[inline]
     pub(crate) fn enabling(self, mapping: Mapping) -> Self {
-        let context = self.context.with_free(false).with_tag(self.key.tag());
-        let context = context.with_start(mapping.iova).with_length(mapping.length);
         let mut fields = UmrMask::FREE | UmrMask::TAG | UmrMask::START | UmrMask::LENGTH;
         fields.set(UmrMask::PAGE_SIZE, mapping.page_shift.is_some());
-        self.setting(fields, context.with_page_shift(mapping.page_shift.unwrap_or(0)))
+        Self { mask: self.mask | fields, free: false, mapping, ..self }
     }
 
     /// Loads `table` at `offset` bytes into the key's.
     #[inline]
     pub(crate) fn loading(self, table: &'a Table, offset: usize, table_key: Mkey) -> Self {
-        let control = self.control.with_table_octowords(table.padded().len() / OCTOWORD);
-        let control = if offset == 0 { control } else { control.with_offset(offset / OCTOWORD) };
-        Self { control, table: table.padded(), table_key, ..self }
+        Self { table: table.padded(), offset, table_key, ..self }
     }
 
     /// The key that it rewrites, with the tag that it leaves.
+    #[inline]
     pub fn key(&self) -> Mkey {
         self.key
     }
@@ -117,7 +112,7 @@ impl<'a> Umr<'a> {
     /// Refuses what the card would, since a failed UMR takes its queue pair down.
     #[inline]
     pub(crate) fn check(&self, caps: &HcaCaps) -> Result<(), Error> {
-        match self.control.mask().forbidden_by(caps) {
+        match self.mask.forbidden_by(caps) {
             forbidden if forbidden.is_empty() => {
                 at_most("the table of one UMR", self.table.len(), Self::MAX_TABLE)
             }
@@ -125,16 +120,35 @@ impl<'a> Umr<'a> {
         }
     }
 
-    /// Gives `post` the segments that follow the control segment. A table of more than
-    /// `inline_limit` bytes is pointed to, and must stay as it is until the request completes.
-    #[inline]
-    pub(crate) fn encode<T>(&self, inline_limit: usize, post: impl FnOnce([&[u8]; 3]) -> T) -> T {
-        if self.table.len() <= inline_limit {
-            let control = self.flagged(UmrFlags::INLINE).control;
-            return post([control.as_bytes(), self.context.as_bytes(), self.table]);
-        }
-        let pointer = DataSegment::new().with_key(self.table_key).with_length(self.table.len());
-        let pointer = pointer.with_address(self.table.as_ptr().expose_provenance());
-        post([self.control.as_bytes(), self.context.as_bytes(), pointer.as_bytes()])
+    /// Gives `post` the two segments that follow the control segment, and the rest. A table of more
+    /// than `inline_limit` bytes is pointed to, and must stay as it is until the request completes.
+    #[inline(always)]
+    pub(crate) fn encode<T>(
+        &self,
+        inline_limit: usize,
+        post: impl FnOnce(UmrSegment, MkeyContext, &[u8]) -> T,
+    ) -> T {
+        let pointer;
+        let (flags, rest) = if self.table.len() <= inline_limit {
+            (UmrFlags::INLINE, self.table)
+        } else {
+            let table = DataSegment::new().with_key(self.table_key).with_length(self.table.len());
+            pointer = table.with_address(self.table.as_ptr().expose_provenance());
+            (UmrFlags::empty(), pointer.as_bytes())
+        };
+        let control = UmrSegment::new().with_flags(self.flags | flags).with_mask(self.mask);
+        let control = control.with_table_octowords(self.table.len() / OCTOWORD);
+        let control =
+            if self.offset == 0 { control } else { control.with_offset(self.offset / OCTOWORD) };
+        let context = MkeyContext::new()
+            .with_free(self.free)
+            .with_rights(self.rights)
+            .with_qpn(self.qpn)
+            .with_tag(self.key.tag())
+            .with_pd(self.pd)
+            .with_start(self.mapping.iova)
+            .with_length(self.mapping.length)
+            .with_page_shift(self.mapping.page_shift.unwrap_or(0));
+        post(control, context, rest)
     }
 }

@@ -7,17 +7,27 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 #[repr(C, align(64))]
 struct Block([u8; TABLE_ALIGN]);
 
+impl Default for Block {
+    #[inline]
+    fn default() -> Self {
+        Self([0; TABLE_ALIGN])
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Table {
-    blocks: Vec<Block>,
+    /// Most tables are this one block. An aligned allocation would be a tenth of a registration.
+    small: Block,
+    /// In its place once there are more, and else empty.
+    large: Vec<Block>,
     length: usize,
 }
 
 impl Table {
     #[inline]
     pub(crate) fn clear(&mut self) {
-        self.blocks.clear();
-        self.length = 0;
+        self.large.clear();
+        (self.small, self.length) = (Block::default(), 0);
     }
 
     /// Adds `length` zero bytes, and returns them.
@@ -25,8 +35,13 @@ impl Table {
     pub(crate) fn grow(&mut self, length: usize) -> &mut [u8] {
         let start = self.length;
         self.length += length;
-        self.blocks.resize(self.length.div_ceil(TABLE_ALIGN), Block([0; TABLE_ALIGN]));
-        &mut self.blocks.as_mut_bytes()[start..self.length]
+        if self.length <= TABLE_ALIGN {
+            return &mut self.small.0[start..self.length];
+        } else if self.large.is_empty() {
+            self.large.push(self.small);
+        }
+        self.large.resize(self.length.div_ceil(TABLE_ALIGN), Block::default());
+        &mut self.large.as_mut_bytes()[start..self.length]
     }
 
     #[inline]
@@ -51,6 +66,9 @@ impl Table {
 
     #[inline]
     pub(crate) fn padded(&self) -> &[u8] {
-        self.blocks.as_bytes()
+        match self.length {
+            1..=TABLE_ALIGN => self.small.as_bytes(),
+            _ => self.large.as_bytes(),
+        }
     }
 }
