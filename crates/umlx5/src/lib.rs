@@ -34,7 +34,7 @@
 //!
 //! No guarantee rests on a destructor being run: what is forgotten is merely leaked. Dropping
 //! anything is safe at any time, as its memory is freed only when the card is done with it. If a card
-//! ever refuses to give up a key, that key's memory is leaked too.
+//! ever fails so that a key may still be live, that key's memory is leaked too.
 //!
 //! Every object keeps its parents alive, and is `Send` and `Sync`. A child of `fork` must neither use
 //! nor drop its parent's.

@@ -4,6 +4,7 @@
 //! [`Load`] has it, and holds the memory until every one of its keys is invalid or destroyed.
 
 #![allow(unsafe_code)]
+#![expect(clippy::vec_box, reason = "descriptors and loads change hands on every request")]
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -30,17 +31,20 @@ struct Descriptor {
 }
 
 impl Descriptor {
-    fn new(pd: &Arc<Pd>, pages: usize) -> Result<Self> {
-        Ok(Self { key: FastRegion::new(pd, pages)?, laps: [Epoch::begin(); 2], live: false })
+    fn new(pd: &Arc<Pd>, pages: usize) -> Result<Box<Self>> {
+        Ok(Box::new(Self {
+            key: FastRegion::new(pd, pages)?,
+            laps: [Epoch::begin(); 2],
+            live: false,
+        }))
     }
 }
 
 pub(crate) struct FastPool {
     /// Taken from the front and returned to the back, which spreads reuse over all of them.
-    free: VecDeque<Descriptor>,
+    free: VecDeque<Box<Descriptor>>,
     /// How many were destroyed after failures. They are made again when they are needed.
     destroyed: usize,
-    #[expect(clippy::vec_box, reason = "a load travels as one word")]
     spare: Vec<Box<Load>>,
     keys: usize,
     pages: usize,
@@ -49,7 +53,7 @@ pub(crate) struct FastPool {
 /// The descriptors and the memory of one mapping.
 #[derive(Default)]
 pub(crate) struct Load {
-    descriptors: Vec<Descriptor>,
+    descriptors: Vec<Box<Descriptor>>,
     runs: Runs,
     pub(crate) memory: Memory,
 }
@@ -166,7 +170,7 @@ impl Load {
 
     /// Gives `keep` the invalid descriptors, destroys the rest, and returns the memory if that worked.
     #[inline]
-    fn close(&mut self, mut keep: impl FnMut(Descriptor)) -> Memory {
+    fn close(&mut self, mut keep: impl FnMut(Box<Descriptor>)) -> Memory {
         while let Some(descriptor) = self.descriptors.pop() {
             if !descriptor.live {
                 keep(descriptor);

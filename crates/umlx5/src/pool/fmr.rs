@@ -57,15 +57,16 @@ pub struct FmrMapping {
 
 #[derive(Default)]
 struct Load {
-    fmrs: Vec<Fmr>,
+    #[expect(clippy::vec_box, reason = "FMRs change hands on every request")]
+    fmrs: Vec<Box<Fmr>>,
     runs: Runs,
     memory: Memory,
 }
 
 struct Pool {
-    clean: VecDeque<Fmr>,
+    clean: VecDeque<Box<Fmr>>,
     /// Oldest first. Memory waits with the last of its FMRs, so it leaves after them all.
-    dirty: VecDeque<(Fmr, Option<u64>, Memory)>,
+    dirty: VecDeque<(Box<Fmr>, Option<u64>, Memory)>,
     reclaimed: VecDeque<(u64, Memory)>,
     /// How many FMRs the card failed. They are made again when they are needed.
     destroyed: usize,
@@ -86,7 +87,9 @@ impl Domain {
         at_most("the number of keys", keys, 1 << pd.device().caps().log_max_mkey())?;
         at_most("the watermark", watermark, keys)?;
         Ok(FmrPool(Arc::new(Mutex::new(Pool {
-            clean: (0..keys).map(|_| Fmr::new(&pd, pages, rights)).collect::<Result<_, _>>()?,
+            clean: (0..keys)
+                .map(|_| Fmr::new(&pd, pages, rights).map(Box::new))
+                .collect::<Result<_, _>>()?,
             dirty: VecDeque::new(),
             reclaimed: VecDeque::new(),
             destroyed: 0,
@@ -182,20 +185,20 @@ impl Pool {
         let mapped = unsafe { fmr.map(load.runs.extents(index)) };
         match mapped {
             Ok(_) => load.fmrs.push(fmr),
-            Err(_) => self.destroy(fmr),
+            Err(_) => self.destroy(*fmr),
         }
         self.release(id, stale);
         load.runs.remotes[index].key = mapped?.0;
         Ok(())
     }
 
-    fn take_clean(&mut self) -> Result<Fmr> {
+    fn take_clean(&mut self) -> Result<Box<Fmr>> {
         if let Some(fmr) = self.clean.pop_front() {
             return Ok(fmr);
         }
         let fmr = Fmr::new(&self.pd, self.options.pages, self.rights)?;
         self.destroyed -= 1;
-        Ok(fmr)
+        Ok(Box::new(fmr))
     }
 
     /// Takes back what a failed mapping had got, and returns its memory once that is out of reach.
@@ -217,10 +220,10 @@ impl Pool {
 
     fn flush(&mut self) -> Result<()> {
         let revoked =
-            Fmr::unmap_all(&mut Vec::from_iter(self.dirty.iter_mut().map(|it| &mut it.0)));
+            Fmr::unmap_all(&mut Vec::from_iter(self.dirty.iter_mut().map(|it| &mut *it.0)));
         while let Some((fmr, id, memory)) = self.dirty.pop_front() {
             match fmr.is_lost() {
-                true => self.destroy(fmr),
+                true => self.destroy(*fmr),
                 false => self.clean.push_back(fmr),
             }
             self.release(id, memory);

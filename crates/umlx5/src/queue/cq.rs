@@ -51,10 +51,7 @@ impl CompletionQueue {
     /// Takes the next completion, if there is one. An empty poll lends the thread to the card.
     #[inline]
     pub fn poll(&self) -> Option<Completion> {
-        if let completion @ Some(_) = self.take() {
-            return completion;
-        }
-        if self.hca().progress() { self.take() } else { None }
+        self.take().or_else(|| self.hca().progress().then(|| self.take())?)
     }
 
     /// Waits for the next completion: it polls briefly, and then sleeps until the card wakes it.

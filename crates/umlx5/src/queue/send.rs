@@ -71,7 +71,7 @@ struct Writer {
 
 impl Writer {
     /// Adds the slot of the WQE that is written next, and returns its flag for a completion.
-    #[inline]
+    #[inline(always)]
     fn add(
         &mut self,
         id: u64,
@@ -91,14 +91,14 @@ impl Writer {
     }
 
     /// Writes a UMR that a later request answers for.
-    #[inline]
+    #[inline(always)]
     fn step(&mut self, request: &Umr<'_>) {
         let flags = self.add(0, Operation::Bind, Report::Never, 0, Held::Memory(Memory::None));
         self.umr(Some(request), flags);
     }
 
     /// With no request, writes one that only completes.
-    #[inline]
+    #[inline(always)]
     fn umr(&mut self, request: Option<&Umr<'_>>, flags: SendFlags) {
         match request {
             Some(request) => self.ring.push_umr(request, flags, INLINE_TABLE),

@@ -86,8 +86,10 @@ impl Domain {
         let buffer = buffer.into();
         let source = or_reject!(options.into().source(&buffer, &self.pd), buffer);
         // SAFETY: `Exposed` hides the buffer, and keeps it and its pin until the key is revoked.
-        let key = or_reject!(unsafe { driver::Region::register(&self.pd, source) }, buffer);
-        Ok(Region::new(key, buffer))
+        match unsafe { driver::Region::register(&self.pd, source) } {
+            Ok(key) => Ok(Region::new(key, buffer)),
+            Err(error) => Err(reject(error, buffer)),
+        }
     }
 
     /// Registers many buffers behind one doorbell: all of them, or none.
@@ -100,7 +102,10 @@ impl Domain {
         let sources = buffers.iter().map(|buffer| options.source(buffer, &self.pd));
         let sources = or_reject!(sources.collect::<Result<Vec<_>>>(), buffers);
         // SAFETY: as above.
-        let keys = or_reject!(unsafe { driver::Region::register_all(&self.pd, &sources) }, buffers);
+        let keys = match unsafe { driver::Region::register_all(&self.pd, &sources) } {
+            Ok(keys) => keys,
+            Err(error) => return Err(reject(error, buffers)),
+        };
         Ok(keys.into_iter().zip(buffers).map(|(key, buffer)| Region::new(key, buffer)).collect())
     }
 }
@@ -135,7 +140,8 @@ impl Region {
     /// Moves the region to `domain`, which must be of the same device, and gives it new options.
     ///
     /// It keeps its key wherever the card can make the change in place, which takes pinned memory that
-    /// fits the key's table. A refusal changes nothing; if the card fails, the region is lost.
+    /// fits the key's table. A change of access alone disturbs no transfer that both allow. A refusal
+    /// changes nothing; if the card fails, the region is lost.
     pub fn reregister(&mut self, domain: &Domain, options: impl Into<RegionOptions>) -> Result<()> {
         self.change(domain, None, options.into())
     }
@@ -166,8 +172,19 @@ impl Region {
         let same_device = Arc::ptr_eq(key.pd().device(), domain.pd.device());
         require(same_device, || Error::Invalid("a region cannot move to another device"))?;
         let source = options.source(other.as_deref().unwrap_or(buffer), &domain.pd)?;
+        let old = *key.registration();
+        let is_same_memory = other.is_none()
+            && Arc::ptr_eq(key.pd(), &domain.pd)
+            && (options.address.map_or(old.address, iova), options.on_demand)
+                == (old.iova, old.on_demand);
         // SAFETY: the key ends up covering the buffer that the region keeps, or both are leaked.
-        if let Err(error) = unsafe { key.reregister(&domain.pd, source) } {
+        let changed = unsafe {
+            match is_same_memory {
+                true => key.regrant(&domain.pd, options.access.rights(&domain.pd)?),
+                false => key.reregister(&domain.pd, source),
+            }
+        };
+        if let Err(error) = changed {
             if leaves_key_unknown(&error) {
                 std::mem::forget((exposed.buffer.take(), other.map(std::mem::take)));
                 exposed.key = None;
@@ -182,14 +199,21 @@ impl Region {
     }
 }
 
+/// Whether a card that lives has failed to change or destroy a key, which may then reach anything that
+/// it was given.
 fn leaves_key_unknown(error: &DriverError) -> bool {
     match error {
         DriverError::Command(refusal) => refusal.command != Command::CREATE_MKEY,
-        error => matches!(
-            error,
-            DriverError::Umr { .. } | DriverError::UmrTimeout(_) | DriverError::CardDead
-        ),
+        error => matches!(error, DriverError::Umr { .. } | DriverError::UmrTimeout(_)),
     }
+}
+
+#[cold]
+fn reject<T: Default>(error: DriverError, mut memory: T) -> Rejected<T> {
+    if leaves_key_unknown(&error) {
+        std::mem::forget(std::mem::take(&mut memory));
+    }
+    Rejected::new(error, memory)
 }
 
 impl Deref for Region {
