@@ -16,7 +16,7 @@ pub struct Address {
     pub queue_pair: u32,
     /// The sequence number of its first packet, of 24 bits.
     pub sequence: u32,
-    /// The port's global identifier.
+    /// The port's global identifier, or zeros if `lid` reaches it.
     pub gid: [u8; 16],
 }
 

@@ -70,13 +70,15 @@ impl Domain {
 
         let (number, identity) = (qp.number(), Identity::new(qp.number()));
         let sequence = fastrand::u32(..=MAX_NUMBER);
+        // Stock programs take a GID as a request for global routing, which they need an option for.
+        let gid = if port.lid() == 0 { port.gid() } else { [0; 16] };
         // Made first, so that its drop undoes whatever part of the rest is done.
         let pair = QueuePair {
             qp,
             link: Arc::new(Link { identity, cq: cq.clone() }),
             receive_cq: receive_cq.clone(),
             fate: fate.clone(),
-            address: Address { lid: port.lid(), queue_pair: number.0, sequence, gid: port.gid() },
+            address: Address { lid: port.lid(), queue_pair: number.0, sequence, gid },
             options: options.clone(),
             capabilities: device.capabilities(),
             pd: self.pd.clone(),
