@@ -14,6 +14,7 @@ pub type Listener = Arc<dyn Fn(Event) + Send + Sync>;
 pub(crate) enum Subject {
     Cq(Cqn),
     Qp(Qpn),
+    Srq(u32),
     PageFaults,
 }
 
@@ -42,7 +43,11 @@ impl Events {
         let listeners = || self.listeners.read().unwrap_or_else(PoisonError::into_inner);
         let subject = match event {
             Event::Completion(cqn) | Event::CqOverrun(cqn) => Subject::Cq(cqn),
-            Event::Established(qpn) | Event::QpFailed { qpn, .. } => Subject::Qp(qpn),
+            Event::Established(qpn)
+            | Event::Drained(qpn)
+            | Event::LastReceive(qpn)
+            | Event::QpFailed { qpn, .. } => Subject::Qp(qpn),
+            Event::SrqLimit(number) => Subject::Srq(number),
             Event::PageFault { .. } => Subject::PageFaults,
             Event::InternalError => {
                 self.card_dead.store(true, Ordering::Release);

@@ -85,6 +85,12 @@ impl Firmware {
         Ok(Object { firmware: self.clone(), number: output.number(), destroy: Some(destroy), keep })
     }
 
+    /// Hands an object other memory, under the same rule: the caller keeps it alive from then on.
+    pub(crate) fn adopt(&self, input: &[u8]) -> Result<(), Error> {
+        // SAFETY: by that rule.
+        unsafe { self.execute(input, ObjectOut::new().as_mut_bytes()) }
+    }
+
     /// Makes an object that is only a number.
     pub(crate) fn allocate(
         self: &Arc<Self>,

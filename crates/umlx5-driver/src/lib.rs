@@ -26,8 +26,10 @@ pub use events::Listener;
 pub use pin::{Extent, Pin};
 pub use queue::{
     Attributes, Cq, CqConfig, CqRing, Mask, Qp, QpConfig, QueueMemory, ReceiveRing, SendRing,
+    SharedRing, Srq, SrqConfig, Transport, Xrcd,
 };
 pub use region::{
-    FastRegion, Fmr, IndirectKey, Interleave, Path, Region, Registration, Source, Stripe, Uncached,
+    DeviceMemory, FastRegion, Fmr, IndirectKey, Interleave, Path, Region, Registration, Source,
+    Stripe, Uncached,
 };
 pub use umr::Umr;

@@ -33,6 +33,8 @@ pub enum Space {
     QueuePairs,
     /// The indices of memory keys.
     Keys,
+    /// The numbers of shared receive queues.
+    SharedQueues,
 }
 
 impl Space {
@@ -40,6 +42,7 @@ impl Space {
         let space = match self {
             Self::QueuePairs => "queues",
             Self::Keys => "keys",
+            Self::SharedQueues => "shared-queues",
         };
         lease::path(fabric, format_args!("{space}-{block}"))
     }
@@ -235,6 +238,12 @@ impl Lookout {
         Ok(owner.filter(|&owner| owner != 0).map(MemberId))
     }
 
+    /// Who had `number` when that was last found out. That member may be gone.
+    #[inline]
+    pub fn last_owner_of(&self, number: u32) -> Option<MemberId> {
+        Some(MemberId(self.visited.get(&(number / BLOCK))?.owner.load(Ordering::Acquire)))
+    }
+
     fn visit(&mut self, block: u32) -> Result<Option<&Mapping<Block>>, Error> {
         if self.visited.len() >= VISITED {
             self.visited.clear();
@@ -294,7 +303,8 @@ mod tests {
     fn peers_see_a_notice_only_while_it_stands() {
         let directory = tempfile::tempdir().unwrap();
         let fabric = Fabric::open(Some(directory.path()), &Settings::default()).unwrap();
-        let (owner, reader) = (Member::join(&fabric).unwrap(), Member::join(&fabric).unwrap());
+        let (owner, reader) =
+            (Member::join(&fabric, 0).unwrap(), Member::join(&fabric, 0).unwrap());
         let mut owners = Board::new(&owner, Space::Keys);
         let mut readers = Lookout::new(&reader, Space::Keys);
 

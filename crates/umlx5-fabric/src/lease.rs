@@ -95,7 +95,7 @@ pub(crate) fn list(fabric: &Fabric) -> Result<impl Iterator<Item = PathBuf>, Err
     Ok(paths.filter(|path| path.extension().is_some_and(|suffix| suffix == SUFFIX)))
 }
 
-fn options() -> fs::OpenOptions {
+pub(crate) fn options() -> fs::OpenOptions {
     let mut options = File::options();
     options.read(true).write(true).mode(0o600);
     options

@@ -9,6 +9,7 @@
 
 mod attention;
 mod board;
+mod commons;
 mod directory;
 mod door;
 mod error;
@@ -21,11 +22,13 @@ mod question;
 mod restartable;
 mod segment;
 mod settings;
+mod stake;
 mod task;
 mod tracer;
 
 pub use attention::Attention;
 pub use board::{Board, Lookout, Notice, Posting, Space};
+pub use commons::{Commons, Counts, MAX_DEVICES};
 pub use directory::{FABRIC_VAR, Fabric};
 pub use door::{Claim, Direction, Door, Refused, Target};
 pub use error::Error;
@@ -35,4 +38,5 @@ pub use member::{Member, MemberId, Peer};
 pub use restartable::{Guard, Interrupted};
 pub use segment::{Segment, Spot};
 pub use settings::Settings;
+pub use stake::Stake;
 pub use tracer::{TRACER_VAR, tracer_token};

@@ -2,14 +2,14 @@
 
 use std::mem::offset_of;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, AtomicUsize, Ordering};
 
 use zerocopy::FromBytes;
 
 use crate::door::Gate;
 use crate::lease::{self, Lease};
 use crate::mapping::{Apart, Mapping, Shared};
-use crate::{Attention, Error, Fabric, Life, life, restartable, task, tracer};
+use crate::{Attention, Commons, Error, Fabric, Life, life, restartable, task, tracer};
 
 /// How many devices can be open on one fabric.
 pub(crate) const SLOTS: usize = 1024;
@@ -20,7 +20,8 @@ const DESK_PREFIX: &str = "member-";
 pub struct MemberId(pub(crate) u64);
 
 impl MemberId {
-    pub(crate) fn slot(self) -> usize {
+    /// Its slot, which no other living member has.
+    pub fn slot(self) -> usize {
         usize::try_from(self.0 % SLOTS as u64).unwrap_or_default()
     }
 }
@@ -80,6 +81,8 @@ pub(crate) struct Desk {
     /// Zero if `/proc` does not show it.
     pid_namespace: AtomicU64,
     pub(crate) pid: AtomicU32,
+    /// Which of the fabric's cards it has open.
+    device: AtomicU8,
     pub(crate) life: AtomicU32,
     /// Nonzero if a stopped thread of this member checks its guard again when it resumes.
     pub(crate) restartable: AtomicU32,
@@ -104,13 +107,14 @@ pub struct Member {
     pub(crate) fabric: Fabric,
     pub(crate) desk: Lease<Desk>,
     id: MemberId,
+    commons: Commons,
     /// The bytes that this member's links have grown by.
     pub(crate) grown: AtomicUsize,
 }
 
 impl Member {
-    /// Joins `fabric`, and clears away what dead members left there.
-    pub fn join(fabric: &Fabric) -> Result<Self, Error> {
+    /// Joins `fabric` on its card `device`, and clears away what dead members left there.
+    pub fn join(fabric: &Fabric, device: u8) -> Result<Self, Error> {
         // A lease that cannot be reaped now only keeps its name from being reused.
         lease::list(fabric)?.for_each(|path| drop(lease::reap(&path)));
         tracer::admit();
@@ -122,8 +126,16 @@ impl Member {
                 desk.pid_namespace.store(task::pid_namespace().unwrap_or(0), Ordering::Relaxed);
                 desk.restartable.store(restartable::is_supported().into(), Ordering::Relaxed);
                 desk.processor.store(u32::MAX, Ordering::Relaxed);
+                desk.device.store(device, Ordering::Relaxed);
+                let commons = Commons::open(fabric, slot, device)?;
                 desk.id.store(id.0, Ordering::Release);
-                return Ok(Self { fabric: fabric.clone(), desk, id, grown: AtomicUsize::new(0) });
+                return Ok(Self {
+                    fabric: fabric.clone(),
+                    desk,
+                    id,
+                    commons,
+                    grown: AtomicUsize::new(0),
+                });
             }
         }
         Err(Error::Exhausted("room for another open device"))
@@ -132,6 +144,12 @@ impl Member {
     /// This member's name.
     pub fn id(&self) -> MemberId {
         self.id
+    }
+
+    /// Its view of what belongs to no member.
+    #[inline]
+    pub fn commons(&self) -> &Commons {
+        &self.commons
     }
 
     /// The fabric that it belongs to.
@@ -199,6 +217,11 @@ impl Peer {
     #[inline]
     pub fn attention(&self) -> &Attention {
         &self.desk.attention.0
+    }
+
+    /// Which of the fabric's cards it has open.
+    pub fn device(&self) -> u8 {
+        self.desk.device.load(Ordering::Relaxed)
     }
 
     /// Its process, as its own PID namespace numbers it. This is for people to read.

@@ -10,8 +10,10 @@ pub const HOST_PAGE: u16 = 0x7ff << 1;
 layout! {
     /// General capabilities, under the names that Linux gives them.
     HcaCaps[256] = "mlx5_ifc_cmd_hca_cap_bits" {
+        log_max_srq_sz: u8 = 0x80, 8;
         log_max_qp_sz: u8 = 0x88, 8;
         log_max_qp: u8 = 0x9b, 5;
+        log_max_srq: u8 = 0xab, 5;
         log_max_cq_sz: u8 = 0xc8, 8;
         log_max_cq: u8 = 0xdb, 5;
         log_max_mkey: u8 = 0xea, 6;
@@ -29,27 +31,42 @@ layout! {
         umr_indirect_mkey_disabled: bool = 0x209, 1;
         atomic: bool = 0x21e, 1;
         cq_oi: bool = 0x220, 1;
+        cq_resize: bool = 0x221, 1;
+        cq_moderation: bool = 0x222, 1;
         /// On-demand paging.
         pg: bool = 0x227, 1;
+        block_lb_mc: bool = 0x228, 1;
+        xrc: bool = 0x23c, 1;
+        ud: bool = 0x23d, 1;
+        uc: bool = 0x23e, 1;
         rc: bool = 0x23f, 1;
         log_pg_sz: u8 = 0x258, 8;
         max_wqe_sz_sq: u16 = 0x290, 16;
         max_wqe_sz_rq: u16 = 0x2b0, 16;
+        max_qp_mcg: usize = 0x2e7, 25;
+        log_max_mcg: u8 = 0x318, 8;
         log_max_pd: u8 = 0x32b, 5;
+        log_max_xrcd: u8 = 0x33b, 5;
+        /// The rate of the clock that timestamps completions.
+        device_frequency_khz: u32 = 0x4e0, 32;
     }
 
     /// What a kernel would learn from the bus and the memory, not from the firmware.
-    HostCaps[8] = "" {
+    HostCaps[12] = "" {
         /// Process memory is always contiguous, so this is all that bounds a key's page size.
         log_max_page_size: u8 = 0, 6;
         /// Fast-registration regions are offered.
         fast_reg: bool = 6, 1;
         /// Fast memory regions (FMRs) are offered.
         fmr: bool = 7, 1;
+        /// Completions have timestamps only where `CqContext::timestamps` asks for them.
+        timestamps_on_request: bool = 8, 1;
         pci_device_id: u16 = 16, 16;
         firmware_major: u8 = 32, 8;
         firmware_minor: u8 = 40, 8;
         firmware_patch: u16 = 48, 16;
+        /// The bytes of device memory.
+        device_memory: usize = 64, 32;
     }
 
     /// An InfiniBand port.

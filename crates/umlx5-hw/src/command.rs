@@ -3,10 +3,11 @@
 //! Commands that only name an object, or only return one, share [`ObjectIn`] and [`ObjectOut`].
 //! Page addresses follow the mailboxes that create a key or a queue, as big-endian 64-bit words.
 
-use crate::Qpn;
 use crate::cq::CqContext;
 use crate::mkey::MkeyContext;
 use crate::qp::{Optional, QpContext};
+use crate::srq::SrqContext;
+use crate::{Cqn, Qpn};
 
 codes! {
     /// A firmware command.
@@ -15,23 +16,40 @@ codes! {
         CREATE_MKEY = 0x200,
         DESTROY_MKEY = 0x202,
         PAGE_FAULT_RESUME = 0x204,
+        ALLOC_MEMIC = 0x205,
+        DEALLOC_MEMIC = 0x206,
         CREATE_CQ = 0x400,
         DESTROY_CQ = 0x401,
+        MODIFY_CQ = 0x403,
         CREATE_QP = 0x500,
         DESTROY_QP = 0x501,
         RST2INIT_QP = 0x502,
         INIT2RTR_QP = 0x503,
         RTR2RTS_QP = 0x504,
         RTS2RTS_QP = 0x505,
+        SQERR2RTS_QP = 0x506,
         TO_ERROR_QP = 0x507 in "2ERR_QP",
         TO_RESET_QP = 0x50a in "2RST_QP",
         QUERY_QP = 0x50b,
+        SQD2RTS_QP = 0x50c in "SQD_RTS_QP",
         INIT2INIT_QP = 0x50e,
+        CREATE_SRQ = 0x700,
+        DESTROY_SRQ = 0x701,
+        QUERY_SRQ = 0x702,
+        ARM_RQ = 0x703,
+        CREATE_XRC_SRQ = 0x705,
+        DESTROY_XRC_SRQ = 0x706,
+        QUERY_XRC_SRQ = 0x707,
+        ARM_XRC_SRQ = 0x708,
         QUERY_HCA_VPORT_CONTEXT = 0x762,
         ALLOC_PD = 0x800,
         DEALLOC_PD = 0x801,
         ALLOC_UAR = 0x802,
         DEALLOC_UAR = 0x803,
+        ATTACH_TO_MCG = 0x806,
+        DETACH_FROM_MCG = 0x807,
+        ALLOC_XRCD = 0x80e,
+        DEALLOC_XRCD = 0x80f,
     }
 
     /// The firmware's verdict on a command.
@@ -47,6 +65,14 @@ codes! {
         BAD_INPUT_LENGTH = 0x50 in "BAD_INP_LEN_ERR",
         BAD_OUTPUT_LENGTH = 0x51 in "BAD_OUTP_LEN_ERR",
     }
+}
+
+/// Linux had these two when mlx5 was new, and has since dropped them from its headers.
+impl Command {
+    /// Starts to drain a send queue. An `op_mod` of one asks for an event when it has.
+    pub const RTS2SQD_QP: Self = Self(0x508);
+    /// Changes a queue pair whose send queue is drained.
+    pub const SQD2SQD_QP: Self = Self(0x511);
 }
 
 layout! {
@@ -94,9 +120,61 @@ layout! {
         context: CqContext = 0x80, 512 in "cq_context";
     }
 
+    /// `MODIFY_CQ`. It takes the context's moderation or its ring, whose pages then follow.
+    ModifyCqIn[272] = "mlx5_ifc_modify_cq_in_bits" {
+        command: Command = 0x0, 16 in "opcode";
+        resize: bool = 0x3f, 1 in "op_mod..op_mod";
+        cqn: Cqn = 0x48, 24;
+        /// One bit for each field that it sets.
+        fields: u32 = 0x60, 32 in "modify_field_select_resize_field_select";
+        context: CqContext = 0x80, 512 in "cq_context";
+    }
+
+    /// The commands that create a shared receive queue, and the answer to those that query one.
+    SrqBox[272] = "mlx5_ifc_create_xrc_srq_in_bits" {
+        command: Command = 0x0, 16 in "opcode";
+        context: SrqContext = 0x80, 512 in "xrc_srq_context_entry";
+    }
+
+    /// `ARM_RQ` and `ARM_XRC_SRQ`.
+    ArmSrqIn[16] = "mlx5_ifc_arm_rq_in_bits" {
+        command: Command = 0x0, 16 in "opcode";
+        op_mod: u16 = 0x30, 16;
+        number: u32 = 0x48, 24 in "srq_number";
+        limit: u16 = 0x70, 16 in "lwm";
+    }
+
+    /// `ATTACH_TO_MCG` and `DETACH_FROM_MCG`.
+    GroupIn[32] = "mlx5_ifc_attach_to_mcg_in_bits" {
+        command: Command = 0x0, 16 in "opcode";
+        qpn: Qpn = 0x48, 24;
+        gid: [u8; 16] = 0x80, 128 in "multicast_gid";
+    }
+
+    /// `ALLOC_MEMIC`.
+    AllocateMemoryIn[32] = "mlx5_ifc_alloc_memic_in_bits" {
+        command: Command = 0x0, 16 in "opcode";
+        /// Log2 of the alignment, less 6.
+        log_alignment: u8 = 0x78, 8 in "log_memic_addr_alignment";
+        length: usize = 0xe0, 32 in "memic_size";
+    }
+
+    /// Its answer.
+    AllocateMemoryOut[16] = "mlx5_ifc_alloc_memic_out_bits" {
+        address: usize = 0x40, 64 in "memic_start_addr";
+    }
+
+    /// `DEALLOC_MEMIC`.
+    FreeMemoryIn[32] = "mlx5_ifc_dealloc_memic_in_bits" {
+        command: Command = 0x0, 16 in "opcode";
+        address: usize = 0x80, 64 in "memic_start_addr";
+        length: usize = 0xc0, 32 in "memic_size";
+    }
+
     /// `CREATE_QP`, and every change of state that takes a context.
     QpIn[272] = "mlx5_ifc_rst2init_qp_in_bits" {
         command: Command = 0x0, 16 in "opcode";
+        op_mod: u16 = 0x30, 16;
         qpn: Qpn = 0x48, 24;
         optional: Optional = 0x80, 32 in "opt_param_mask";
         context: QpContext = 0xc0, 1856 in "qpc";
@@ -106,4 +184,11 @@ layout! {
     QueryQpOut[272] = "mlx5_ifc_query_qp_out_bits" {
         context: QpContext = 0xc0, 1856 in "qpc";
     }
+}
+
+impl ModifyCqIn {
+    /// The `fields` for the period and the count.
+    pub const MODERATION: u32 = 0b11;
+    /// The `fields` for the ring's size, page offset and page size.
+    pub const RING: u32 = 0b111;
 }

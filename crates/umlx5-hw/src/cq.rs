@@ -16,6 +16,7 @@ codes! {
         SEND = 2 in "RESP_SEND",
         SEND_IMMEDIATE = 3 in "RESP_SEND_IMM",
         SEND_INVALIDATE = 4 in "RESP_SEND_INV",
+        RESIZE = 5 in "RESIZE_CQ",
         REQUEST_ERROR = 13 in "REQ_ERR",
         RECEIVE_ERROR = 14 in "RESP_ERR",
         INVALID = 15,
@@ -39,6 +40,8 @@ codes! {
 layout! {
     /// A completion queue's context.
     CqContext[64] = "mlx5_ifc_cqc_bits" {
+        /// A reserved bit on a real card, which timestamps every completion.
+        timestamps: bool = 0x5, 1 in "reserved_at_4..reserved_at_4";
         /// Log2 of the entry size, less 6.
         entry_size: u8 = 0x8, 3 in "cqe_sz";
         ignore_overrun: bool = 0xe, 1 in "oi";
@@ -47,6 +50,9 @@ layout! {
         page_offset: usize = 0x54, 6;
         log_size: u8 = 0x63, 5 in "log_cq_size";
         uar_page: u32 = 0x68, 24;
+        /// An event waits for this many microseconds, or for `max_count` completions.
+        period: u16 = 0x84, 12 in "cq_period";
+        max_count: u16 = 0x90, 16 in "cq_max_count";
         /// Log2 of the page size, less 12.
         log_page_size: u8 = 0xc3, 5;
         record_address: usize = 0x1c0, 64 in "dbr_addr";
@@ -55,6 +61,8 @@ layout! {
     /// A completion.
     Cqe[64] = "mlx5_cqe64" {
         source_lid: u16 = 176, 16 in "slid";
+        /// A global route header lies at the start of the buffer.
+        global: bool = 194, 1 in "flags_rqpn";
         service_level: u8 = 196, 4 in "flags_rqpn";
         source_qpn: Qpn = 200, 24 in "flags_rqpn";
         /// What the queue pair's context says, so that software finds its object.
@@ -62,6 +70,8 @@ layout! {
         /// Immediate data, or the key that was invalidated.
         immediate: u32 = 288, 32 in "imm_inval_pkey";
         length: usize = 352, 32 in "byte_cnt";
+        /// In cycles of the card's clock. An error has none.
+        timestamp: u64 = 384, 64;
         /// Only in an error.
         syndrome: Syndrome = 440, 8 in "mlx5_err_cqe.syndrome";
         /// Only for a send WQE.

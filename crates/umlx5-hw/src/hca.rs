@@ -85,7 +85,13 @@ pub enum Event {
     CqOverrun(Cqn),
     /// A queue pair that cannot send yet received its first packet.
     Established(Qpn),
-    /// A queue pair entered the error state by itself.
+    /// A queue pair that was asked to has drained its send queue.
+    Drained(Qpn),
+    /// A queue pair in the error state will take no more WQEs from its shared receive queue.
+    LastReceive(Qpn),
+    /// The shared receive queue with this number has fallen below its limit.
+    SrqLimit(u32),
+    /// A queue pair entered the error state, or stopped sending, by itself.
     QpFailed {
         /// Which one.
         qpn: Qpn,

@@ -1,7 +1,7 @@
 //! The interface of a ConnectX card, with no I/O.
 //!
 //! The driver and the software card share this crate and nothing else. It declares the command
-//! mailboxes ([`command`]), the contexts inside them ([`mkey`], [`qp`], [`cq`], [`caps`]), the
+//! mailboxes ([`command`]), the contexts inside them ([`mkey`], [`qp`], [`srq`], [`cq`], [`caps`]), the
 //! entries of work queues ([`wqe`]) and the [`Hca`] trait that carries them. Layouts and codes
 //! record their C names, so that a test can hold them to Linux's and rdma-core's headers.
 
@@ -19,6 +19,7 @@ mod hca;
 pub mod mkey;
 mod number;
 pub mod qp;
+pub mod srq;
 mod thread;
 pub mod wqe;
 

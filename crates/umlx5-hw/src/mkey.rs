@@ -34,6 +34,19 @@ bitflags::bitflags! {
     }
 }
 
+impl MkeyContext {
+    /// Makes the key one of device memory: `start` is an address there, and I/O addresses count from zero.
+    #[must_use]
+    pub fn in_device_memory(self) -> Self {
+        self.with_access_mode_high(1).with_access_mode(AccessMode::MTT)
+    }
+
+    /// Whether it is.
+    pub fn is_in_device_memory(&self) -> bool {
+        *self == self.in_device_memory()
+    }
+}
+
 impl Rights {
     /// Whether any of these rights changes memory.
     pub fn writes(self) -> bool {

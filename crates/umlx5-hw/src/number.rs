@@ -36,7 +36,9 @@ numbers! {
 }
 
 impl Qpn {
-    /// In a key's context: the key is bound to no queue pair.
+    /// Takes the management datagrams of a port, those of connection management among them.
+    pub const MANAGEMENT: Self = Self(1);
+    /// In a key's context: the key is bound to no queue pair. In a datagram: it is for a group.
     pub const ANY: Self = Self(0xff_ffff);
 }
 

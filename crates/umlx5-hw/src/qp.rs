@@ -1,6 +1,7 @@
 //! Queue pairs: their context, their states and their doorbell record.
 
 use crate::command::Command;
+use crate::mkey::Rights;
 use crate::wqe::{BLOCK, SEGMENT};
 use crate::{Cqn, Pdn, Qpn};
 
@@ -10,6 +11,8 @@ pub const RECEIVE_RECORD: usize = 0;
 pub const SEND_RECORD: usize = 4;
 /// The size of a doorbell record, for queue pairs and CQs alike.
 pub const RECORD_SIZE: usize = 8;
+/// The most bytes in one packet on the wire, and so in a datagram.
+pub const MTU: usize = 4096;
 /// The `rnr_retry` that never gives up.
 pub const RNR_RETRY_FOREVER: u8 = 7;
 
@@ -20,18 +23,26 @@ codes! {
         INIT = 1,
         READY_TO_RECEIVE = 2 in "RTR",
         READY_TO_SEND = 3 in "RTS",
+        SEND_ERROR = 4 in "SQER",
+        DRAINED = 5 in "SQD",
         ERROR = 6 in "ERR",
+        DRAINING = 7 in "SQ_DRAINING",
     }
 
     /// A queue pair's transport. One of `REG_UMR` has none: it rewrites the keys of any domain.
     Service(u8) = "MLX5_QP_ST_" {
         RC = 0,
+        UC = 1,
+        UD = 2,
+        XRC = 3,
+        QP1 = 8,
         REG_UMR = 0xc,
     }
 
     /// Where a queue pair's receive WQEs come from.
     ReceiveKind(u8) = "MLX5_" {
         OWN = 0 in "NON_ZERO_RQ",
+        SHARED = 1 in "SRQ_RQ",
         NONE = 3 in "ZERO_LEN_RQ",
     }
 }
@@ -43,8 +54,29 @@ flags! {
         REMOTE_ATOMIC = 2 in "RAE",
         REMOTE_WRITE = 3 in "RWE",
         PKEY_INDEX = 4,
+        QKEY = 5 in "Q_KEY",
         MIN_RNR_TIMER = 6 in "RNR_TIMEOUT",
+        PATH = 7 in "PRIMARY_ADDR_PATH",
+        READS_SENT = 8 in "SRA_MAX",
+        READS_ANSWERED = 9 in "RRA_MAX",
+        RETRY_COUNT = 12,
+        RNR_RETRY = 13,
+        ACK_TIMEOUT = 14,
         PORT = 16 in "PRI_PORT",
+    }
+}
+
+impl Service {
+    /// Whether each request says where it goes.
+    #[inline]
+    pub fn is_datagram(self) -> bool {
+        matches!(self, Self::UD | Self::QP1)
+    }
+
+    /// Whether requests are acknowledged, and sent again if need be.
+    #[inline]
+    pub fn is_reliable(self) -> bool {
+        !self.is_datagram() && self != Self::UC
     }
 }
 
@@ -60,6 +92,10 @@ impl QpState {
             (Self::INIT, Self::READY_TO_RECEIVE) => Command::INIT2RTR_QP,
             (Self::READY_TO_RECEIVE, Self::READY_TO_SEND) => Command::RTR2RTS_QP,
             (Self::READY_TO_SEND, Self::READY_TO_SEND) => Command::RTS2RTS_QP,
+            (Self::READY_TO_SEND, Self::DRAINED) => Command::RTS2SQD_QP,
+            (Self::DRAINED, Self::DRAINED) => Command::SQD2SQD_QP,
+            (Self::DRAINED, Self::READY_TO_SEND) => Command::SQD2RTS_QP,
+            (Self::SEND_ERROR, Self::READY_TO_SEND) => Command::SQERR2RTS_QP,
             _ => return None,
         })
     }
@@ -91,6 +127,8 @@ layout! {
         /// Path migration state; 3 is "migrated".
         migration_state: u8 = 0x13, 2 in "pm_state";
         wqe_signature: bool = 0x20, 1 in "wq_signature";
+        /// It does not receive the multicast datagrams that it sends.
+        blocks_own_multicast: bool = 0x21, 1 in "block_lb_mc";
         pd: Pdn = 0x28, 24;
         /// Log2 of the path MTU, less 7.
         mtu: u8 = 0x40, 3;
@@ -121,13 +159,34 @@ layout! {
         page_offset: usize = 0x494, 6;
         min_rnr_timer: u8 = 0x4a3, 5 in "min_rnr_nak";
         receive_psn: u32 = 0x4a8, 24 in "next_rcv_psn";
+        /// Only for the receiving end of an XRC connection.
+        xrcd: u32 = 0x4c8, 24;
         receive_cq: Cqn = 0x4e8, 24 in "cqn_rcv";
         record_address: usize = 0x500, 64 in "dbr_addr";
+        qkey: u32 = 0x540, 32 in "q_key";
         receive_kind: ReceiveKind = 0x565, 3 in "rq_type";
+        srq: u32 = 0x568, 24 in "srqn_rmpn_xrqn";
     }
 }
 
 impl QpContext {
+    /// What the peer may do.
+    pub fn remote_rights(&self) -> Rights {
+        let mut rights = Rights::empty();
+        rights.set(Rights::REMOTE_READ, self.remote_read());
+        rights.set(Rights::REMOTE_WRITE, self.remote_write());
+        rights.set(Rights::ATOMIC, self.remote_atomic());
+        rights
+    }
+
+    /// Replaces [`Self::remote_rights`].
+    #[must_use]
+    pub fn with_remote_rights(self, rights: Rights) -> Self {
+        self.with_remote_read(rights.contains(Rights::REMOTE_READ))
+            .with_remote_write(rights.contains(Rights::REMOTE_WRITE))
+            .with_remote_atomic(rights.contains(Rights::ATOMIC))
+    }
+
     /// The size of one receive WQE.
     pub fn receive_stride(&self) -> usize {
         SEGMENT << self.log_receive_stride()

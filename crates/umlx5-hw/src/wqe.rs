@@ -132,6 +132,42 @@ layout! {
         immediate: u32 = 96, 32 in "imm";
     }
 
+    /// Follows the control segment of a datagram, and says where it goes.
+    AddressVector[48] = "mlx5_wqe_av" {
+        qkey: u32 = 0, 32 in "key";
+        /// Without this, only the first 16 bytes are there.
+        extended: bool = 64, 1 in "dqp_dct";
+        qpn: Qpn = 72, 24 in "dqp_dct";
+        service_level: u8 = 100, 4 in "stat_rate_sl";
+        remote_lid: u16 = 112, 16 in "rlid";
+        traffic_class: u8 = 208, 8 in "tclass";
+        hop_limit: u8 = 216, 8;
+        /// The packet carries a [`Grh`], to `remote_gid`.
+        global: bool = 225, 1 in "grh_gid_fl";
+        source_gid_index: u8 = 228, 8 in "grh_gid_fl";
+        flow_label: u32 = 236, 20 in "grh_gid_fl";
+        remote_gid: [u8; 16] = 256, 128 in "rgid";
+    }
+
+    /// Follows the control segment of an XRC request.
+    XrcSegment[16] = "" {
+        /// The shared receive queue that it is for.
+        srq: u32 = 8, 24;
+    }
+
+    /// A global route header. A datagram's receive buffer starts with room for one.
+    Grh[40] = "ibv_grh" {
+        version: u8 = 0, 4 in "version_tclass_flow";
+        traffic_class: u8 = 4, 8 in "version_tclass_flow";
+        flow_label: u32 = 12, 20 in "version_tclass_flow";
+        /// The bytes of the packet that follow, up to the invariant CRC.
+        payload_length: usize = 32, 16 in "paylen";
+        next_header: u8 = 48, 8 in "next_hdr";
+        hop_limit: u8 = 56, 8;
+        source: [u8; 16] = 64, 128 in "sgid";
+        destination: [u8; 16] = 192, 128 in "dgid";
+    }
+
     /// Where a write or read goes.
     RemoteSegment[16] = "mlx5_wqe_raddr_seg" {
         address: usize = 0, 64 in "raddr";
@@ -162,6 +198,29 @@ layout! {
         mask: UmrMask = 64, 64 in "mkey_mask";
         /// Needs `umr_extended_translation_offset`.
         offset_high: usize = 128, 32 in "rsvd1";
+    }
+}
+
+impl Grh {
+    /// The header of a datagram of `length` bytes (InfiniBand specification, 8.3).
+    pub fn for_datagram(
+        to: &AddressVector,
+        source: [u8; 16],
+        opcode: Opcode,
+        length: usize,
+    ) -> Self {
+        const BASE_TRANSPORT_HEADER: u8 = 0x1b;
+        // The base and datagram headers, any immediate data, and the CRC.
+        let overhead = 12 + 8 + if opcode == Opcode::SEND_IMMEDIATE { 4 } else { 0 } + 4;
+        Self::new()
+            .with_version(6)
+            .with_traffic_class(to.traffic_class())
+            .with_flow_label(to.flow_label())
+            .with_payload_length(overhead + length.next_multiple_of(4))
+            .with_next_header(BASE_TRANSPORT_HEADER)
+            .with_hop_limit(to.hop_limit())
+            .with_source(source)
+            .with_destination(to.remote_gid())
     }
 }
 

@@ -17,7 +17,7 @@ use crate::engine::{Engine, Runner};
 use crate::memory::Maps;
 use crate::model::{Choice, ChoiceError};
 use crate::thread::{self, Polls};
-use crate::{MemoryChange, Segment};
+use crate::{MemoryChange, Segment, Steering};
 
 /// After this many fruitless polls the poller sees to timers and lets others run, since its peer may
 /// be waiting for this very processor.
@@ -79,6 +79,7 @@ impl Shared {
         if !core.reports.events.is_empty()
             || core.should_yield
             || engine.wants_thread
+            || core.reports.wants_timer
             || !engine.runnable.is_empty()
         {
             self.follow_up(engine);
@@ -92,8 +93,11 @@ impl Shared {
         let events = std::mem::take(&mut engine.core.reports.events);
         let should_yield = std::mem::take(&mut engine.core.should_yield);
         let wants_thread = std::mem::take(&mut engine.wants_thread) || !engine.runnable.is_empty();
+        let wants_timer = std::mem::take(&mut engine.core.reports.wants_timer);
         drop(engine);
-        if wants_thread {
+        if wants_timer {
+            self.member.attention().insist();
+        } else if wants_thread {
             self.member.attention().notify();
         }
         if let Some(handler) = self.handler.get() {
@@ -106,14 +110,18 @@ impl Shared {
 }
 
 impl Card {
-    /// Opens the card of `fabric`, as a new member.
-    pub fn open(fabric: &Fabric) -> Result<Self, OpenError> {
-        let caps = Choice::from_settings(fabric.settings())?.capabilities();
+    /// Opens card `device` of `fabric`, counted from zero, as a new member.
+    pub fn open(fabric: &Fabric, device: u8) -> Result<Self, OpenError> {
+        let choice = Choice::from_settings(fabric.settings())?;
+        let (caps, count) = (choice.capabilities(), choice.devices());
+        if device >= count {
+            return Err(ChoiceError::Device { device, count }.into());
+        }
         let maps =
             Maps::open().map_err(|cause| OpenError::System("read /proc/self/maps", cause))?;
-        let member = Arc::new(Member::join(fabric)?);
+        let member = Arc::new(Member::join(fabric, device)?);
         let shared = Arc::new(Shared {
-            engine: Mutex::new(Engine::new(&member, caps, Instant::now())),
+            engine: Mutex::new(Engine::new(&member, device, caps, Instant::now())),
             handler: OnceLock::new(),
             answerer: OnceLock::new(),
             polls: Polls::default(),
@@ -125,9 +133,20 @@ impl Card {
         Ok(Self { shared, maps, thread: Some(thread) })
     }
 
+    /// The fabric that it is on.
+    pub fn fabric(&self) -> &Fabric {
+        self.shared.member.fabric()
+    }
+
     /// Sets who answers [`Fabric::ask`]. Only the first call counts.
     pub fn on_question(&self, answerer: Answerer) {
         self.shared.answerer.get_or_init(|| answerer);
+    }
+
+    /// Sets who gets the datagrams that this member sends to queue pair 1. It is called under the card's
+    /// lock. Where it has no answer, the sender's own share of that queue pair gets them.
+    pub fn steer_management(&self, steering: Steering) {
+        self.shared.run(|engine| engine.core.steering = Some(steering));
     }
 
     /// Allocates `length` bytes that peers reach with one plain copy, through any key that lies wholly

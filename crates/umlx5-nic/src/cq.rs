@@ -1,9 +1,10 @@
 //! Completion queues, and the events that they raise.
 
 use std::collections::HashMap;
+use std::time::{Duration, Instant};
 
 use slab::Slab;
-use umlx5_hw::cq::{CONSUMER_RECORD, COUNTER_MASK, CqContext, Cqe};
+use umlx5_hw::cq::{CONSUMER_RECORD, COUNTER_MASK, CqContext, Cqe, CqeKind};
 use umlx5_hw::{Cqn, Dma, Event};
 use zerocopy::IntoBytes;
 
@@ -32,6 +33,11 @@ struct Cq {
     notified: u32,
     solicited: u32,
     arming: Arming,
+    timestamps: bool,
+    /// An event waits this long for so many completions.
+    moderation: Option<(Duration, u16)>,
+    /// How many have come since the event that is being held back was due.
+    held: u16,
     overrun: bool,
     users: usize,
 }
@@ -48,10 +54,33 @@ impl Cq {
         self.unconsumed()
     }
 
+    #[inline(always)]
+    fn write(&mut self, cqe: Cqe) {
+        // Software looks at the last word, of the last 64 bytes of an entry.
+        let cqe = cqe.with_owner(self.produced & self.size != 0);
+        let (body, last) = cqe.as_bytes().split_last_chunk().expect("a CQE has 64 bytes");
+        let end = ((self.produced & (self.size - 1)) as usize + 1) * self.entry_size;
+        self.ring.write(end - size_of::<Cqe>(), body);
+        self.ring.publish(end - last.len(), u32::from_be_bytes(*last));
+        self.produced = self.produced.wrapping_add(1);
+    }
+
     fn notify(&mut self, events: &mut Vec<Event>) {
-        (self.arming, self.notified) = (Arming::Off, self.produced);
+        (self.arming, self.notified, self.held) = (Arming::Off, self.produced, 0);
         events.push(Event::Completion(self.number));
     }
+}
+
+/// Either half being zero switches it off.
+fn moderation(context: &CqContext) -> Option<(Duration, u16)> {
+    let (period, count) = (context.period(), context.max_count());
+    (period != 0 && count != 0).then_some((Duration::from_micros(period.into()), count))
+}
+
+/// The card's clock, which is the host's monotonic one in nanoseconds.
+pub fn clock() -> u64 {
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    (now.tv_sec * 1_000_000_000 + now.tv_nsec).cast_unsigned()
 }
 
 /// Everything that the card reports: its CQs, and the events that wait to be delivered.
@@ -64,6 +93,10 @@ pub(crate) struct Reports {
     pub(crate) events: Vec<Event>,
     /// CQs that have overflowed, and whose queue pairs have yet to fail.
     pub(crate) overrun: Vec<(CqSlot, Cqn)>,
+    /// When each event that moderation holds back is due.
+    held: Vec<(Instant, Cqn)>,
+    /// There is a new one of those, which the thread's sleep did not allow for.
+    pub(crate) wants_timer: bool,
     /// Set by every completion.
     pub(crate) completed: bool,
 }
@@ -89,6 +122,9 @@ impl Reports {
             notified: 0,
             solicited: 0,
             arming: Arming::Off,
+            timestamps: context.timestamps(),
+            moderation: moderation(context),
+            held: 0,
             overrun: false,
             users: 0,
         });
@@ -109,6 +145,54 @@ impl Reports {
         self.slots.remove(&self.cqs.remove(slot.0).number);
     }
 
+    pub(crate) fn moderate(&mut self, slot: CqSlot, context: &CqContext) {
+        self.cqs[slot.0].moderation = moderation(context);
+    }
+
+    /// Moves a CQ to `ring`, after an entry in the old one that says so. Fails with the number of
+    /// entries that it holds if they would not fit.
+    pub(crate) fn resize(
+        &mut self,
+        slot: CqSlot,
+        context: &CqContext,
+        ring: Dma,
+    ) -> Result<(), u32> {
+        let (cq, size) = (&mut self.cqs[slot.0], 1 << context.log_size());
+        if cq.read_consumer() >= size.min(cq.size) {
+            return Err(cq.unconsumed());
+        }
+        cq.write(Cqe::new().with_kind(CqeKind::RESIZE));
+        (cq.ring, cq.size, cq.entry_size) = (ring, size, size_of::<Cqe>() << context.entry_size());
+        cq.notified = cq.notified.wrapping_add(1);
+        Ok(())
+    }
+
+    /// Raises the events that have been held back until `now`, and returns when the next is due.
+    pub(crate) fn release_events(&mut self, now: Instant) -> Option<Instant> {
+        for (_, number) in self.held.extract_if(.., |(due, _)| *due <= now) {
+            let cq = self.slots.get(&number).map(|slot| &mut self.cqs[slot.0]);
+            cq.into_iter().for_each(|cq| cq.notify(&mut self.events));
+        }
+        self.held.iter().map(|(due, _)| *due).min()
+    }
+
+    /// Raises the event that a completion calls for, unless moderation holds it back.
+    fn signal(&mut self, slot: CqSlot) {
+        let cq = &mut self.cqs[slot.0];
+        cq.held += 1;
+        match cq.moderation {
+            Some((period, count)) if cq.held == 1 && count > 1 => {
+                self.held.push((Instant::now() + period, cq.number));
+                self.wants_timer = true;
+            }
+            Some((_, count)) if cq.held < count => {}
+            _ => {
+                self.held.retain(|(_, number)| *number != cq.number);
+                cq.notify(&mut self.events);
+            }
+        }
+    }
+
     /// Whether software has consumed every entry.
     #[inline]
     pub(crate) fn is_drained(&mut self, slot: CqSlot) -> bool {
@@ -122,7 +206,7 @@ impl Reports {
         let fresh = cq.read_consumer().min(cq.produced.wrapping_sub(cq.notified));
         let since_wanted = if solicited_only { cq.produced.wrapping_sub(cq.solicited) } else { 0 };
         if since_wanted < fresh {
-            cq.notify(&mut self.events);
+            self.signal(slot);
         }
     }
 
@@ -135,19 +219,14 @@ impl Reports {
         {
             return self.overflow(slot);
         }
-        // Software looks at the last word, of the last 64 bytes of an entry.
-        let cqe = cqe.with_owner(cq.produced & cq.size != 0);
-        let (body, last) = cqe.as_bytes().split_last_chunk().expect("a CQE has 64 bytes");
-        let end = ((cq.produced & (cq.size - 1)) as usize + 1) * cq.entry_size;
-        cq.ring.write(end - size_of::<Cqe>(), body);
-        cq.ring.publish(end - last.len(), u32::from_be_bytes(*last));
-        cq.produced = cq.produced.wrapping_add(1);
+        let failed = matches!(cqe.kind(), CqeKind::REQUEST_ERROR | CqeKind::RECEIVE_ERROR);
+        cq.write(if cq.timestamps && !failed { cqe.with_timestamp(clock()) } else { cqe });
         self.completed = true;
         if solicited {
             cq.solicited = cq.produced;
         }
         if cq.arming == Arming::Any || cq.arming == Arming::Solicited && solicited {
-            cq.notify(&mut self.events);
+            self.signal(slot);
         }
     }
 

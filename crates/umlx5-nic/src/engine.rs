@@ -3,11 +3,12 @@
 //! A [`Engine::pass`] does what can be done now and reads no clock. A [`Engine::tick`] does what
 //! depends on time. Neither waits for a peer.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use umlx5_fabric::{Board, Member, Space};
+use umlx5_hw::caps::PortContext;
 use umlx5_hw::qp::QpState;
 use umlx5_hw::{QpAlarm, Qpn};
 
@@ -16,10 +17,11 @@ use crate::command::Numbers;
 use crate::cq::Reports;
 use crate::key::Keys;
 use crate::memory::Pieces;
-use crate::model::Capabilities;
+use crate::model::{self, Capabilities};
 use crate::neighbour::Neighbours;
 use crate::qp::{Blame, Qp};
-use crate::transport::{Lookouts, WqeBuffer};
+use crate::srq::Srq;
+use crate::transport::{Lookouts, Steering, WqeBuffer};
 use crate::watch::Watch;
 
 /// How often doorbell records are swept and dead neighbours dropped.
@@ -30,6 +32,8 @@ const PARK_EVERY: u32 = 16;
 const NUDGE_AFTER: Duration = Duration::from_micros(10);
 /// After this long it may be stopped.
 const RESCUE_AFTER: Duration = Duration::from_millis(1);
+/// After this long, datagrams that find no room on its link are dropped.
+const DEAF_AFTER: Duration = Duration::from_millis(250);
 
 pub(crate) struct Engine {
     pub(crate) neighbours: Neighbours,
@@ -37,7 +41,11 @@ pub(crate) struct Engine {
     pub(crate) core: Core,
     pub(crate) scratch: Scratch,
     pub(crate) domains: Numbers,
+    pub(crate) xrc_domains: Numbers,
     pub(crate) doorbell_pages: Numbers,
+    /// The queue pairs in each multicast group.
+    pub(crate) groups: BTreeMap<[u8; 16], Vec<Qpn>>,
+    pub(crate) device_memory: Vec<umlx5_fabric::Segment>,
     /// Send queues that can go on.
     pub(crate) runnable: VecDeque<Qpn>,
     pub(crate) timers: BTreeSet<(Instant, Qpn)>,
@@ -48,15 +56,19 @@ pub(crate) struct Engine {
     pub(crate) idle_polls: u32,
     attempts: u64,
     next_housekeeping: Instant,
-    rounds: u32,
 }
 
 /// What a queue pair works with.
 pub(crate) struct Core {
     pub(crate) caps: Capabilities,
+    pub(crate) port: PortContext,
     pub(crate) keys: Keys,
+    pub(crate) srqs: Board<Box<Srq>>,
     pub(crate) reports: Reports,
     pub(crate) lookouts: Lookouts,
+    pub(crate) steering: Option<Steering>,
+    /// A coarse clock: how often housekeeping has been done.
+    pub(crate) rounds: u32,
     /// The caller should give up its processor once it has let go of the lock.
     pub(crate) should_yield: bool,
     pub(crate) member: Arc<Member>,
@@ -80,13 +92,17 @@ pub(crate) enum Runner {
 }
 
 impl Engine {
-    pub(crate) fn new(member: &Arc<Member>, caps: Capabilities, now: Instant) -> Self {
+    pub(crate) fn new(member: &Arc<Member>, device: u8, caps: Capabilities, now: Instant) -> Self {
         Self {
             neighbours: Neighbours::default(),
             qps: Board::new(member, Space::QueuePairs),
             core: Core {
                 caps,
+                port: model::port(device),
                 keys: Keys::new(member, caps),
+                srqs: Board::new(member, Space::SharedQueues),
+                steering: None,
+                rounds: 0,
                 reports: Reports::default(),
                 lookouts: Lookouts::new(member),
                 should_yield: false,
@@ -94,7 +110,10 @@ impl Engine {
             },
             scratch: Scratch::default(),
             domains: Numbers::default(),
+            xrc_domains: Numbers::apart_from_others(member),
             doorbell_pages: Numbers::default(),
+            groups: BTreeMap::new(),
+            device_memory: Vec::new(),
             runnable: VecDeque::new(),
             timers: BTreeSet::new(),
             watch: Watch::default(),
@@ -102,7 +121,6 @@ impl Engine {
             idle_polls: 0,
             attempts: 0,
             next_housekeeping: now + HOUSEKEEPING,
-            rounds: 0,
         }
     }
 
@@ -183,6 +201,7 @@ impl Engine {
             self.keep_house(now);
         }
         let mut next = self.next_housekeeping;
+        next = self.core.reports.release_events(now).map_or(next, |due| next.min(due));
         for place in 0..self.neighbours.active.len() {
             let due = self.see_to_stall(self.neighbours.active[place], now);
             next = due.map_or(next, |due| next.min(due));
@@ -204,6 +223,9 @@ impl Engine {
         if now >= *due {
             *due = now + (stalled / 4).clamp(RESCUE_AFTER, HOUSEKEEPING);
             neighbour.peer.attention().insist();
+            if stalled >= DEAF_AFTER && !std::mem::replace(&mut neighbour.deaf, true) {
+                self.runnable.extend(neighbour.blocked.drain(..));
+            }
             if stalled >= RESCUE_AFTER {
                 self.rescue(index);
             }
@@ -213,11 +235,12 @@ impl Engine {
     }
 
     fn keep_house(&mut self, now: Instant) {
-        (self.next_housekeeping, self.rounds) = (now + HOUSEKEEPING, self.rounds.wrapping_add(1));
+        (self.next_housekeeping, self.core.rounds) =
+            (now + HOUSEKEEPING, self.core.rounds.wrapping_add(1));
         for index in self.neighbours.gone(&self.core.member) {
             self.bury(index);
         }
-        if self.rounds.is_multiple_of(PARK_EVERY) {
+        if self.core.rounds.is_multiple_of(PARK_EVERY) {
             self.neighbours.park_idle();
         }
         self.sweep();
@@ -229,9 +252,10 @@ impl Engine {
         self.neighbours[index].refresh();
         self.collect(index);
         self.core.lookouts.forget(self.neighbours[index].peer.id());
-        let (unanswered, blocked) = self.neighbours.remove(index, &self.core.member);
-        unanswered.iter().for_each(|sent| self.lost(sent));
-        self.runnable.extend(blocked);
+        let gone = self.neighbours.remove(index, &self.core.member);
+        gone.sent.iter().for_each(|sent| self.lost(sent));
+        gone.stand_ins.into_values().for_each(|stand_in| self.dismiss(stand_in));
+        self.runnable.extend(gone.blocked);
     }
 
     /// Fails the queue pairs of every CQ that has overflowed.

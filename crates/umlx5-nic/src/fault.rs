@@ -32,6 +32,8 @@ pub enum Fault {
     NotEnabled(Opcode),
     #[error("an atomic operation needs 8 aligned bytes, not those at {0:#x}")]
     Misaligned(usize),
+    #[error("shared receive queue {0:#x} does not exist, or is in another XRC domain")]
+    NoSharedQueue(u32),
     #[error("a packet from the peer makes no sense")]
     BadPacket,
     #[error("the peer refused the request with {0:?}")]
@@ -67,6 +69,7 @@ impl Fault {
             Self::ShortReceive { .. }
             | Self::NotEnabled(_)
             | Self::Misaligned(_)
+            | Self::NoSharedQueue(_)
             | Self::BadPacket => Syndrome::REMOTE_INVALID_REQUEST,
             _ => Syndrome::REMOTE_OPERATION,
         }

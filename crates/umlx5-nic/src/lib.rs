@@ -18,12 +18,15 @@ pub mod model;
 mod neighbour;
 mod qp;
 mod segment;
+mod srq;
 mod thread;
 mod transport;
 mod watch;
 
 pub use card::{Answerer, Card, OpenError};
 pub use command::Refusal;
+pub use cq::clock;
 pub use fault::{Fault, Inaccessible, KeyFault, UmrFault, WqeFault};
 pub use key::MemoryChange;
 pub use segment::Segment;
+pub use transport::Steering;

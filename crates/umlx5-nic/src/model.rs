@@ -5,10 +5,9 @@ use umlx5_hw::caps::{HcaCaps, HostCaps, PortContext};
 
 const MODEL_SETTING: &str = "card";
 
-/// Every queue pair of a fabric is behind this one port.
-pub const LID: u16 = 1;
-/// The card's node GUID: locally administered, and spelling "umlx5".
-pub const GUID: u64 = 0x0275_6d6c_7835_0000;
+const DEVICES_SETTING: &str = "devices";
+/// The first card's node GUID: locally administered, and spelling "umlx5".
+const GUID: u64 = 0x0275_6d6c_7835_0000;
 
 /// What a card can do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,7 +33,7 @@ pub const MODELS: &[Model] = &[
         name: "connect-ib",
         adjust: |caps| {
             let general = caps.general.with_umr_extended_translation_offset(false);
-            let host = caps.host.with_fmr(false);
+            let host = caps.host.with_fmr(false).with_device_memory(0);
             identify(Capabilities { general, host }, 0x1011, (10, 16, 1200))
         },
     },
@@ -50,6 +49,15 @@ impl Model {
     pub fn capabilities(&self) -> Capabilities {
         let general = HcaCaps::new()
             .with_log_max_qp_sz(15)
+            .with_log_max_srq_sz(15)
+            .with_log_max_srq(17)
+            .with_log_max_xrcd(17)
+            .with_log_max_mcg(16)
+            .with_max_qp_mcg(240)
+            .with_block_lb_mc(true)
+            .with_cq_resize(true)
+            .with_cq_moderation(true)
+            .with_device_frequency_khz(1_000_000)
             .with_log_max_qp(17)
             .with_log_max_cq_sz(22)
             .with_log_max_cq(22)
@@ -68,10 +76,14 @@ impl Model {
             .with_cq_oi(true)
             .with_pg(true)
             .with_rc(true)
+            .with_uc(true)
+            .with_ud(true)
+            .with_xrc(true)
             .with_log_pg_sz(umlx5_hw::PAGE_SHIFT)
             .with_max_wqe_sz_sq(1024)
             .with_max_wqe_sz_rq(512);
         let host = HostCaps::new().with_log_max_page_size(21).with_fast_reg(true).with_fmr(true);
+        let host = host.with_timestamps_on_request(true).with_device_memory(128 << 10);
         (self.adjust)(Capabilities { general, host })
     }
 }
@@ -153,6 +165,8 @@ pub enum ChoiceError {
     Model(String),
     #[error("unknown capability {0:?}; they are {list}", list = list(KNOBS.iter().map(|k| k.name)))]
     Capability(String),
+    #[error("the fabric has {count} cards, so there is no card {device}")]
+    Device { device: u8, count: u8 },
     #[error("{name} must be a number from {} to {}, not {value:?}", range.0, range.1)]
     Value { name: &'static str, range: (u8, u8), value: String },
 }
@@ -166,11 +180,12 @@ fn list(names: impl Iterator<Item = &'static str>) -> String {
 pub struct Choice {
     model: &'static Model,
     caps: Capabilities,
+    devices: u8,
 }
 
 impl Default for Choice {
     fn default() -> Self {
-        Self { model: &MODELS[0], caps: MODELS[0].capabilities() }
+        Self { model: &MODELS[0], caps: MODELS[0].capabilities(), devices: 1 }
     }
 }
 
@@ -179,19 +194,26 @@ impl Choice {
     pub fn model(name: &str) -> Result<Self, ChoiceError> {
         let model = MODELS.iter().find(|model| same_name(model.name, name));
         let model = model.ok_or_else(|| ChoiceError::Model(name.to_owned()))?;
-        Ok(Self { model, caps: model.capabilities() })
+        Ok(Self { model, caps: model.capabilities(), devices: 1 })
     }
 
     /// Overrides a capability.
     pub fn set(&mut self, name: &str, value: &str) -> Result<(), ChoiceError> {
         let knob = KNOBS.iter().find(|knob| same_name(knob.name, name));
         let knob = knob.ok_or_else(|| ChoiceError::Capability(name.to_owned()))?;
-        let (name, range @ (low, high)) = (knob.name, knob.range);
-        let number = value.trim().parse().ok().filter(|number| (low..=high).contains(number));
-        let number =
-            number.ok_or_else(|| ChoiceError::Value { name, range, value: value.into() })?;
-        (knob.set)(&mut self.caps, number);
+        (knob.set)(&mut self.caps, number(knob.name, knob.range, value)?);
         Ok(())
+    }
+
+    /// Gives the fabric this many such cards.
+    pub fn set_devices(&mut self, count: &str) -> Result<(), ChoiceError> {
+        self.devices = number("the number of devices", (1, umlx5_fabric::MAX_DEVICES), count)?;
+        Ok(())
+    }
+
+    /// How many cards the fabric has.
+    pub fn devices(&self) -> u8 {
+        self.devices
     }
 
     /// The card of a fabric with `settings`.
@@ -200,7 +222,10 @@ impl Choice {
             settings.iter().partition(|&(name, _)| name == MODEL_SETTING);
         let mut choice =
             models.first().map_or(Ok(Self::default()), |(_, name)| Self::model(name))?;
-        overrides.into_iter().try_for_each(|(name, value)| choice.set(name, value))?;
+        overrides.into_iter().try_for_each(|(name, value)| match name {
+            DEVICES_SETTING => choice.set_devices(value),
+            _ => choice.set(name, value),
+        })?;
         Ok(choice)
     }
 
@@ -209,6 +234,9 @@ impl Choice {
         let mut settings = Settings::default();
         if self.model.name != MODELS[0].name {
             settings.set(MODEL_SETTING, self.model.name);
+        }
+        if self.devices != 1 {
+            settings.set(DEVICES_SETTING, self.devices);
         }
         let stock = self.model.capabilities();
         for knob in KNOBS.iter().filter(|knob| knob.value(&self.caps) != knob.value(&stock)) {
@@ -223,23 +251,35 @@ impl Choice {
     }
 }
 
+fn number(name: &'static str, range: (u8, u8), value: &str) -> Result<u8, ChoiceError> {
+    let number = value.trim().parse().ok().filter(|number| (range.0..=range.1).contains(number));
+    number.ok_or_else(|| ChoiceError::Value { name, range, value: value.into() })
+}
+
 fn same_name(ours: &str, typed: &str) -> bool {
     let letters = |name: &str| name.to_lowercase().replace(['-', '_', ' '], "");
     letters(ours) == letters(typed)
 }
 
-/// The card's one port, which is always up.
-pub fn port() -> PortContext {
+/// The LID of a card's port, counting cards from zero.
+#[inline]
+pub fn lid(device: u8) -> u16 {
+    u16::from(device) + 1
+}
+
+/// A card's one port, which is always up.
+pub fn port(device: u8) -> PortContext {
     const LINK_UP: u8 = 5;
     const ACTIVE: u8 = 4;
+    let guid = GUID + (u64::from(device) << 8);
     PortContext::new()
         .with_physical_state(LINK_UP)
         .with_state(ACTIVE)
-        .with_node_guid(GUID)
-        .with_system_image_guid(GUID)
-        .with_port_guid(GUID + 1)
-        .with_lid(LID)
-        .with_sm_lid(LID)
+        .with_node_guid(guid)
+        .with_system_image_guid(guid)
+        .with_port_guid(guid + 1)
+        .with_lid(lid(device))
+        .with_sm_lid(lid(0))
         .with_subnet_timeout(18)
 }
 

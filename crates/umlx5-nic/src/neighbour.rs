@@ -6,9 +6,12 @@ use std::time::Instant;
 
 use slab::Slab;
 use umlx5_fabric::{
-    Arrival, Door, Error, Header, Inbound, Member, MemberId, Outbound, Payload, Peer, Seizure,
+    Arrival, Direction, Door, Error, Header, Inbound, Lookout, Member, MemberId, Outbound, Payload,
+    Peer, Seizure,
 };
 use umlx5_hw::Qpn;
+use umlx5_hw::qp::MTU;
+use umlx5_hw::wqe::Opcode;
 
 use crate::engine::Core;
 use crate::model;
@@ -21,6 +24,8 @@ const PATIENCE: u32 = 48;
 
 pub(crate) struct Neighbour {
     pub(crate) peer: Peer,
+    /// Which of the fabric's cards it is on.
+    pub(crate) device: u8,
     pub(crate) door: Door,
     pub(crate) link: Option<Outbound>,
     pub(crate) inbound: Option<Inbound>,
@@ -32,6 +37,12 @@ pub(crate) struct Neighbour {
     pub(crate) trials: Trials,
     /// It was found at rest with packets waiting, and has finished none since.
     pub(crate) unresponsive: bool,
+    /// It has left packets waiting for so long that datagrams no longer wait for room.
+    pub(crate) deaf: bool,
+    /// It has taken up the link, which therefore outlives this member.
+    pub(crate) has_answered: bool,
+    /// For those of its XRC queue pairs whose last packet left something to remember.
+    pub(crate) stand_ins: HashMap<Qpn, Box<Qp>>,
     /// Something was sent or released that the peer may need waking for.
     unannounced: bool,
     /// A packet has come from it since the last one went to it.
@@ -53,6 +64,13 @@ impl Neighbour {
             Some(link) => Ok(link),
             none => Ok(none.insert(Outbound::open(member, &self.peer)?)),
         }
+    }
+
+    /// Adds `length` bytes of a request to the port counters, as the packets that a wire would carry.
+    #[inline(always)]
+    pub(crate) fn count(&self, member: &Member, opcode: Opcode, length: usize) {
+        let direction = if opcode.fetches() { Direction::Read } else { Direction::Write };
+        member.commons().count(self.device, direction, length.div_ceil(MTU).max(1), length);
     }
 
     /// Sends the packet that room was reserved for.
@@ -81,7 +99,7 @@ impl Neighbour {
     }
 
     #[inline]
-    pub(crate) fn next_reply(&self) -> Option<(Sent, u32)> {
+    pub(crate) fn next_reply(&self) -> Option<(Sent, u16)> {
         let verdict = self.link.as_ref()?.verdict()?;
         Some((*self.sent.front()?, verdict))
     }
@@ -100,6 +118,7 @@ impl Neighbour {
         self.sent.pop_front();
         self.unannounced |= had_data && !self.sent.is_empty();
         (self.replied, self.busy, self.unresponsive) = (true, true, false);
+        (self.deaf, self.has_answered) = (false, true);
     }
 
     #[inline]
@@ -112,7 +131,7 @@ impl Neighbour {
     }
 
     #[inline]
-    pub(crate) fn finish(&mut self, verdict: u32) {
+    pub(crate) fn finish(&mut self, verdict: u16) {
         self.inbound.iter_mut().for_each(|inbound| inbound.finish(verdict));
         (self.answers, self.busy) = (true, true);
     }
@@ -156,7 +175,11 @@ impl Neighbours {
         let Some(peer) = member.fabric().peer(id)? else { return Ok(None) };
         let index = self.all.insert(Neighbour {
             door: Door::new(member, &peer),
+            device: peer.device(),
             peer,
+            deaf: false,
+            has_answered: false,
+            stand_ins: HashMap::new(),
             link: None,
             inbound: None,
             sent: VecDeque::new(),
@@ -193,16 +216,65 @@ impl Neighbours {
 
     #[cold]
     fn look_up(&mut self, qp: &mut Qp, core: &mut Core) -> Result<Option<usize>, Error> {
-        let (path, port) = (qp.context.path(), model::port());
-        qp.send.state.route = None;
-        if path.remote_lid() != port.lid() || path.global() && path.remote_gid() != port.gid() {
-            return Ok(None);
-        }
-        let Some(owner) = core.lookouts.queue_pairs.owner_of(qp.context.remote_qpn().0)? else {
-            return Ok(None);
+        let (path, to) = (qp.context.path(), qp.context.remote_qpn());
+        let index =
+            self.owner(qp, core, to, path.remote_lid(), path.global().then(|| path.remote_gid()))?;
+        qp.send.state.route = qp.send.state.route.filter(|_| index.is_some());
+        Ok(index)
+    }
+
+    /// The neighbour that has queue pair `to`, if that is behind the port with this LID and GID.
+    #[inline]
+    pub(crate) fn owner(
+        &mut self,
+        qp: &mut Qp,
+        core: &mut Core,
+        to: Qpn,
+        lid: u16,
+        gid: Option<[u8; 16]>,
+    ) -> Result<Option<usize>, Error> {
+        let index = self.holder(qp, &mut core.lookouts.queue_pairs, to.0, &core.member)?;
+        Ok(index.filter(|&index| {
+            let device = self.all[index].device;
+            model::lid(device) == lid && gid.is_none_or(|gid| gid == model::port(device).gid())
+        }))
+    }
+
+    /// The neighbour that has `number`, which becomes the route of `qp`.
+    #[inline]
+    pub(crate) fn holder(
+        &mut self,
+        qp: &mut Qp,
+        lookout: &mut Lookout,
+        number: u32,
+        member: &Member,
+    ) -> Result<Option<usize>, Error> {
+        let last = lookout.last_owner_of(number);
+        let known = match self.known_route(qp) {
+            Some(index) if Some(self.all[index].peer.id()) == last => Some(index),
+            _ => last.and_then(|id| self.indices.get(&id).copied()),
         };
-        qp.send.state.route = self.meet(owner, &core.member)?.map(|index| (index, owner));
-        Ok(self.known_route(qp))
+        let index = match known.filter(|&index| !self.all[index].peer.is_gone(member.fabric())) {
+            None => {
+                lookout.owner_of(number)?.map(|id| self.meet(id, member)).transpose()?.flatten()
+            }
+            known => known,
+        };
+        qp.send.state.route = index.map(|index| (index, self.all[index].peer.id()));
+        Ok(index)
+    }
+
+    /// The neighbours that are in some multicast group.
+    pub(crate) fn listeners(&mut self, member: &Member) -> Result<Vec<usize>, Error> {
+        let living = self
+            .all
+            .iter()
+            .map(|(_, neighbour)| &neighbour.peer)
+            .filter(|peer| !peer.is_gone(member.fabric()));
+        let known: HashMap<usize, MemberId> =
+            living.map(|peer| (peer.id().slot(), peer.id())).collect();
+        let ids = member.commons().listeners(member.fabric(), |slot| known.get(&slot).copied());
+        ids.into_iter().filter_map(|id| self.meet(id, member).transpose()).collect()
     }
 
     /// Lets a neighbour know of what has been sent or released since the last call.
@@ -265,18 +337,14 @@ impl Neighbours {
             .collect()
     }
 
-    /// Drops a neighbour, and returns its unanswered packets and the queue pairs that waited for it.
-    pub(crate) fn remove(
-        &mut self,
-        index: usize,
-        member: &Member,
-    ) -> (VecDeque<Sent>, VecDeque<Qpn>) {
-        let neighbour = self.all.remove(index);
+    /// Closes a neighbour's links, and returns what is left of it.
+    pub(crate) fn remove(&mut self, index: usize, member: &Member) -> Neighbour {
+        let mut neighbour = self.all.remove(index);
         self.indices.remove(&neighbour.peer.id());
         self.active.retain(|&other| other != index);
-        neighbour.link.into_iter().for_each(|link| link.close(member));
-        neighbour.inbound.into_iter().for_each(|inbound| inbound.close(member));
-        (neighbour.sent, neighbour.blocked)
+        neighbour.link.take().into_iter().for_each(|link| link.close(member));
+        neighbour.inbound.take().into_iter().for_each(|inbound| inbound.close(member));
+        neighbour
     }
 }
 

@@ -8,14 +8,15 @@ use std::sync::Arc;
 use umlx5_fabric::MemberId;
 use umlx5_hw::cq::{Cqe, CqeKind, Syndrome};
 use umlx5_hw::mkey::Rights;
-use umlx5_hw::qp::{QpContext, QpState, RECEIVE_RECORD, SEND_RECORD};
+use umlx5_hw::qp::{QpContext, QpState, RECEIVE_RECORD, ReceiveKind, SEND_RECORD};
 use umlx5_hw::wqe::{self, BLOCK, ControlSegment, Opcode};
 use umlx5_hw::{Dma, Event, QpAlarm, Qpn};
 
 use crate::Fault;
 use crate::cq::{CqSlot, Reports};
-use crate::engine::Engine;
+use crate::engine::{Core, Engine};
 use crate::key::Access;
+use crate::srq::Srq;
 use crate::transport::{Landing, Paging, Retry};
 
 pub(crate) struct Qp {
@@ -58,6 +59,8 @@ pub(crate) struct Sending {
     pub(crate) stalled: bool,
     /// It is on a list that will run it.
     pub(crate) queued: bool,
+    /// The end of the present drain is to raise an event.
+    pub(crate) reports_drain: bool,
     /// Software has said that it posted, since work was last found unannounced.
     pub(crate) announced: bool,
     /// The neighbour that has the peer queue pair, as last looked up.
@@ -69,6 +72,8 @@ pub(crate) struct Sending {
 
 pub(crate) struct ReceiveQueue {
     pub(crate) ring: Dma,
+    /// The shared queue that stands in for the ring.
+    pub(crate) srq: Option<u32>,
     pub(crate) cq: CqSlot,
     pub(crate) state: Receiving,
 }
@@ -77,6 +82,10 @@ pub(crate) struct ReceiveQueue {
 #[derive(Default)]
 pub(crate) struct Receiving {
     pub(crate) next: u16,
+    /// The WQE of a shared queue that the present message has.
+    pub(crate) claimed: Option<u16>,
+    /// The round in which an unreliable message first found no WQE, if none has found one since.
+    starved: Option<u32>,
     pub(crate) sequence: u32,
     /// The length of the message that has begun to land, or zero.
     pub(crate) arriving: usize,
@@ -114,10 +123,42 @@ impl Qp {
             },
             receive: ReceiveQueue {
                 ring: rings.part(0, receive),
+                srq: (context.receive_kind() == ReceiveKind::SHARED).then(|| context.srq()),
                 cq: cqs[1],
                 state: Receiving::default(),
             },
         }
+    }
+
+    /// One that only receives, through the XRC queue `srq` with this `srq_number`.
+    pub(crate) fn without_rings(
+        number: Qpn,
+        context: QpContext,
+        srq: &Srq,
+        srq_number: u32,
+    ) -> Option<Self> {
+        let context = context
+            .with_no_send_queue(true)
+            .with_receive_kind(ReceiveKind::SHARED)
+            .with_srq(srq_number);
+        Some(Self::new(number, context, &srq.ring, srq.record.part(0, 0), [srq.cq?; 2]))
+    }
+
+    #[inline]
+    pub(crate) fn can_receive(&self) -> bool {
+        !matches!(self.context.state(), QpState::RESET | QpState::INIT | QpState::ERROR)
+    }
+
+    /// Whether an unreliable message that finds no WQE should wait: briefly, for a program that has
+    /// yet to see the completions of those before it, as it then posts more.
+    pub(crate) fn is_worth_waiting_for(&mut self, core: &mut Core) -> bool {
+        const ROUNDS: u32 = 5;
+        let waited = self.receive.state.starved.map(|since| core.rounds.wrapping_sub(since));
+        if waited.is_none() && !core.reports.is_drained(self.receive.cq) {
+            self.receive.state.starved = Some(core.rounds);
+            return true;
+        }
+        waited.is_some_and(|rounds| rounds < ROUNDS)
     }
 
     #[inline]
@@ -145,6 +186,7 @@ impl Qp {
         let send = &self.send.state;
         match self.context.state() {
             QpState::ERROR => self.posted_from(send.oldest) != 0 || self.has_receive(),
+            QpState::SEND_ERROR => self.posted_from(send.oldest) != 0,
             QpState::READY_TO_SEND => {
                 let waiting = send.queued
                     || send.stalled
@@ -160,6 +202,23 @@ impl Qp {
     pub(crate) fn cqe(&self, kind: CqeKind, counter: u16) -> Cqe {
         let cqe = Cqe::new().with_qpn(self.number).with_user_index(self.context.user_index());
         cqe.with_kind(kind).with_wqe_counter(counter)
+    }
+
+    /// Consumes the receive WQE that a message has landed in, and returns its completion.
+    #[inline(always)]
+    pub(crate) fn receive_cqe(
+        &mut self,
+        kind: CqeKind,
+        length: usize,
+        immediate: u32,
+        from: Qpn,
+        source_lid: u16,
+    ) -> Cqe {
+        self.receive.state.starved = None;
+        let (counter, immediate) =
+            (self.consume_receive(), if kind == CqeKind::SEND { 0 } else { immediate });
+        let cqe = self.cqe(kind, counter).with_length(length).with_immediate(immediate);
+        cqe.with_source_qpn(from).with_source_lid(source_lid)
     }
 
     /// Reports the success of the signalled WQE at `wqe`.
@@ -186,18 +245,28 @@ impl Qp {
     }
 
     fn fail_next_receive(&mut self, syndrome: Syndrome, reports: &mut Reports) {
-        let cqe = self.cqe(CqeKind::RECEIVE_ERROR, self.receive.state.next).with_syndrome(syndrome);
-        self.receive.state.next = self.receive.state.next.wrapping_add(1);
+        let counter = self.consume_receive();
+        let cqe = self.cqe(CqeKind::RECEIVE_ERROR, counter).with_syndrome(syndrome);
         reports.complete(self.receive.cq, cqe, true);
     }
 
-    /// Completes everything posted, signalled or not, as flushed.
+    pub(crate) fn fail_claimed_receive(&mut self, syndrome: Syndrome, reports: &mut Reports) {
+        if self.receive.state.claimed.is_some() {
+            self.fail_next_receive(syndrome, reports);
+        }
+    }
+
+    /// Completes all that is posted and that its state does not carry, signalled or not, as flushed.
     pub(crate) fn flush(&mut self, reports: &mut Reports) {
         while self.posted_from(self.send.state.oldest) != 0 {
             self.fail_oldest_send(Syndrome::FLUSHED, reports);
         }
-        while self.has_receive() {
-            self.fail_next_receive(Syndrome::FLUSHED, reports);
+        (self.send.state.next.wqe, self.send.state.next.offset) = (self.send.state.oldest, 0);
+        if self.context.state() == QpState::ERROR {
+            self.fail_claimed_receive(Syndrome::FLUSHED, reports);
+            while self.has_receive() {
+                self.fail_next_receive(Syndrome::FLUSHED, reports);
+            }
         }
     }
 }
@@ -206,7 +275,10 @@ impl Engine {
     /// Puts a queue pair in the error state, and reports `fault` through `blame`.
     #[cold]
     pub(crate) fn fail(&mut self, qpn: Qpn, blame: Blame, fault: Fault) {
-        self.halt(qpn, QpState::ERROR);
+        let unreliable = self.qps.get(qpn.0).is_some_and(|qp| !qp.context.service().is_reliable());
+        // Without acknowledgements, a failed send need not stop what is received.
+        let sends_only = unreliable && matches!(blame, Blame::Send(_));
+        self.halt(qpn, if sends_only { QpState::SEND_ERROR } else { QpState::ERROR });
         let Some(qp) = self.qps.get_mut(qpn.0) else { return };
         let reports = &mut self.core.reports;
         let syndrome = fault.syndrome();
@@ -223,18 +295,24 @@ impl Engine {
         qp.flush(reports);
     }
 
-    /// Moves a queue pair to a state in which it carries nothing. Once this returns no peer writes
-    /// through it, and replies to its packets are ignored.
+    /// Moves a queue pair to a state in which it sends nothing, and replies to its packets are ignored.
+    /// Unless only its send queue has failed, no peer writes through it once this returns.
     pub(crate) fn halt(&mut self, qpn: Qpn, state: QpState) {
-        self.hide(qpn);
+        if state != QpState::SEND_ERROR {
+            self.hide(qpn);
+        }
         let Some(qp) = self.qps.get_mut(qpn.0) else { return };
+        let shares = qp.receive.srq.is_some() || qp.context.xrcd() != 0;
+        if shares && state == QpState::ERROR && qp.context.state() != state {
+            self.core.reports.events.push(Event::LastReceive(qpn));
+        }
         qp.context = qp.context.with_state(state);
         if let Some(deadline) = qp.send.state.retry.deadline() {
             self.timers.remove(&(deadline, qpn));
         }
         let Sending { oldest, next, queued, .. } = qp.send.state;
         qp.send.state = Sending { queued, ..Sending::default() };
-        if state == QpState::ERROR {
+        if state != QpState::RESET {
             (qp.send.state.oldest, qp.send.state.next) = (oldest, next);
             self.watch.suspect(qpn);
         } else {

@@ -19,8 +19,7 @@ pub struct Segment {
 impl Segment {
     pub(crate) fn new(card: &Arc<Shared>, length: usize) -> Result<Self, umlx5_fabric::Error> {
         let memory = umlx5_fabric::Segment::new(&card.member, length)?;
-        let (range, number) = (memory.range(), memory.number());
-        card.run(|engine| engine.core.keys.segments.0.insert(range.start, (range.end, number)));
+        card.run(|engine| engine.core.keys.segments.insert(&memory));
         Ok(Self { memory, card: card.clone() })
     }
 
@@ -37,7 +36,7 @@ impl Segment {
 
 impl Drop for Segment {
     fn drop(&mut self) {
-        self.card.run(|engine| engine.core.keys.segments.0.remove(&self.address()));
+        self.card.run(|engine| engine.core.keys.segments.remove(&self.memory));
     }
 }
 
@@ -46,6 +45,14 @@ impl Drop for Segment {
 pub(crate) struct Segments(BTreeMap<usize, (usize, NonZeroU32)>);
 
 impl Segments {
+    pub(crate) fn insert(&mut self, segment: &umlx5_fabric::Segment) {
+        self.0.insert(segment.range().start, (segment.range().end, segment.number()));
+    }
+
+    pub(crate) fn remove(&mut self, segment: &umlx5_fabric::Segment) {
+        self.0.remove(&segment.range().start);
+    }
+
     /// Where `range` starts, if it lies wholly within one segment.
     #[inline]
     pub(crate) fn find(&self, range: &Range<usize>) -> Option<Spot> {

@@ -67,7 +67,7 @@ impl Engine {
         let Some(qp) = self.qps.get_mut(qpn.0).filter(|qp| qp.has_unannounced_work()) else {
             return false;
         };
-        let failed = qp.context.state() == QpState::ERROR;
+        let failed = qp.context.state() != QpState::READY_TO_SEND;
         // One that announces its work has only been caught between posting and saying so.
         if failed || !std::mem::take(&mut qp.send.state.announced) {
             self.watch.rung |= !failed;

@@ -49,9 +49,9 @@ pub struct SoftDevice {
 }
 
 impl SoftDevice {
-    /// Joins `fabric` with a new card, and starts a driver on that.
-    pub fn open(fabric: &Fabric, profile: Profile) -> Result<Self, OpenError> {
-        let card = Arc::new(Card::open(fabric)?);
+    /// Joins `fabric` on its card `device`, and starts a driver on that.
+    pub fn open(fabric: &Fabric, device: u8, profile: Profile) -> Result<Self, OpenError> {
+        let card = Arc::new(Card::open(fabric, device)?);
         let device = Device::open(card.clone(), profile)?;
         let asked = Arc::downgrade(&device);
         card.on_question(Box::new(move |question| {

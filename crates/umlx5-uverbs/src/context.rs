@@ -1,11 +1,14 @@
 //! One open device, and the objects that a program has made on it.
 
 use std::collections::HashMap;
-use std::os::fd::RawFd;
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use slab::Slab;
-use umlx5_driver::{Cq, Device, DoorbellPage, IndirectKey, Pd, Qp, Region};
+use umlx5_driver::{
+    Cq, Device, DeviceMemory, DoorbellPage, IndirectKey, Pd, Qp, Region, Srq, Xrcd,
+};
+use umlx5_fabric::Stake;
 use umlx5_hw::Mkey;
 use umlx5_nic::Card;
 
@@ -15,7 +18,8 @@ use crate::event_file::EventFile;
 
 pub(crate) struct Context {
     objects: Mutex<Objects>,
-    pub(crate) fd: RawFd,
+    /// How many descriptors stand for it. There are more than one once it has been imported.
+    pub(crate) descriptors: AtomicUsize,
     pub(crate) alarms: Arc<EventFile>,
     pub(crate) device: Arc<Device>,
     pub(crate) card: Arc<Card>,
@@ -25,11 +29,14 @@ pub(crate) struct Context {
 #[derive(Default)]
 pub(crate) struct Objects {
     pub(crate) qps: HashMap<u32, Arc<UserQp>>,
+    pub(crate) srqs: HashMap<u32, UserSrq>,
+    pub(crate) xrcds: Slab<(Arc<Xrcd>, Option<Stake>)>,
     /// Memory windows, and the keys of `mlx5dv_create_mkey`.
     pub(crate) indirect_keys: Slab<IndirectKey>,
     pub(crate) regions: Slab<Region>,
     /// The handles of the regions that are paged on demand.
     pub(crate) paged: HashMap<Mkey, usize>,
+    pub(crate) device_memory: Slab<Arc<DeviceMemory>>,
     pub(crate) cqs: HashMap<u32, UserCq>,
     pub(crate) pds: HashMap<u32, Arc<Pd>>,
     pub(crate) pages: Slab<Arc<DoorbellPage>>,
@@ -39,20 +46,36 @@ pub(crate) struct UserCq {
     pub(crate) cq: Arc<Cq>,
     /// The address of the library's object, which its events carry.
     pub(crate) user_handle: usize,
+    /// The address of its doorbell record.
+    pub(crate) record: usize,
     pub(crate) channel: Option<Arc<EventFile>>,
+    pub(crate) alarms: Arc<EventFile>,
 }
 
+pub(crate) struct UserSrq {
+    pub(crate) srq: Arc<Srq>,
+    pub(crate) user_handle: usize,
+    pub(crate) alarms: Arc<EventFile>,
+}
+
+/// The library's objects that hear of a queue pair's events, each with its event file.
+pub(crate) type Audience = Arc<Mutex<Vec<(usize, Arc<EventFile>)>>>;
+
+/// One handle on a queue pair. An XRC target can have several.
 pub(crate) struct UserQp {
-    pub(crate) qp: Qp,
+    pub(crate) qp: Arc<Qp>,
     /// What it was made with, for queries.
     pub(crate) request: CreateQp,
+    pub(crate) audience: Audience,
+    /// The GID and LID of each multicast group that it is in.
+    pub(crate) groups: Mutex<Vec<([u8; 16], u16)>>,
 }
 
 impl Context {
-    pub(crate) fn new(fd: RawFd, soft: umlx5_soft::SoftDevice, alarms: EventFile) -> Self {
+    pub(crate) fn new(soft: umlx5_soft::SoftDevice, alarms: EventFile) -> Self {
         Self {
             objects: Mutex::default(),
-            fd,
+            descriptors: AtomicUsize::new(0),
             alarms: Arc::new(alarms),
             device: soft.device,
             card: soft.card,
@@ -86,6 +109,27 @@ impl Objects {
 
     pub(crate) fn qp(&self, handle: u32) -> Result<Arc<UserQp>, Failure> {
         self.qps.get(&handle).cloned().ok_or(Failure::Handle("queue pair", handle))
+    }
+
+    pub(crate) fn srq(&self, handle: u32) -> Result<Arc<Srq>, Failure> {
+        self.srqs
+            .get(&handle)
+            .map(|user| user.srq.clone())
+            .ok_or(Failure::Handle("shared receive queue", handle))
+    }
+
+    pub(crate) fn xrcd(&self, handle: u32) -> Result<Arc<Xrcd>, Failure> {
+        self.xrcds
+            .get(handle as usize)
+            .map(|(xrcd, _)| xrcd.clone())
+            .ok_or(Failure::Handle("XRC domain", handle))
+    }
+
+    pub(crate) fn memory(&self, handle: u32) -> Result<Arc<DeviceMemory>, Failure> {
+        self.device_memory
+            .get(handle as usize)
+            .cloned()
+            .ok_or(Failure::Handle("device memory", handle))
     }
 
     pub(crate) fn page(&self, handle: u32) -> Result<Arc<DoorbellPage>, Failure> {

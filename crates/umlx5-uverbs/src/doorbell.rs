@@ -18,7 +18,7 @@ use umlx5_nic::Card;
 
 use crate::abi::library::{self, Cq, Operations, Qp, QpEx};
 use crate::context::Context;
-use crate::process;
+use crate::process::{self, Open};
 
 /// libmlx5 has 24 kinds of `start_poll`, and fewer of the rest.
 const KINDS: usize = 32;
@@ -161,7 +161,8 @@ fn library_context<T>(context: &Context, object: usize) -> Option<usize> {
     is_mapped(found, size_of::<library::Context>())?;
     // SAFETY: it is mapped.
     let fd = unsafe { (*ptr::with_exposed_provenance::<library::Context>(found)).cmd_fd };
-    (fd == context.fd).then_some(found)
+    matches!(process::find(fd), Some(Open::Device(open)) if ptr::eq(&*open, context))
+        .then_some(found)
 }
 
 /// Hooks the CQ that the library is creating at `object`, and the calls that its context shares.

@@ -10,10 +10,12 @@ mod context;
 mod doorbell;
 mod errno;
 mod event_file;
+mod mapping;
 mod process;
 pub mod sysfs;
 mod verbs;
 
 pub use call::{VERBS_IOCTL, ioctl};
+pub use mapping::mapping;
 pub use process::{closing, forked, memory_changing};
 pub use umlx5_nic::MemoryChange;

@@ -6,11 +6,12 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, PoisonError, RwLock};
 
+use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 use rustix::io::Errno;
 use umlx5_nic::{Card, MemoryChange};
 use zerocopy::FromZeros;
@@ -71,7 +72,9 @@ impl Process {
 
     fn replace(&self, slot: &AtomicPtr<Open>, new: Option<Open>) {
         let mut cards = self.cards.write().unwrap_or_else(PoisonError::into_inner);
-        if let Some(Open::Device(context)) = &new {
+        if let Some(Open::Device(context)) = &new
+            && context.descriptors.fetch_add(1, Ordering::AcqRel) == 0
+        {
             context.card.expect_all_changes();
             cards.push(context.card.clone());
         }
@@ -82,7 +85,9 @@ impl Process {
         // SAFETY: it was a leaked box, and the lock keeps `find` away from it.
         let old = (!old.is_null()).then(|| unsafe { *Box::from_raw(old) });
         drop(cards);
-        if let Some(Open::Device(context)) = old {
+        if let Some(Open::Device(context)) = old
+            && context.descriptors.fetch_sub(1, Ordering::AcqRel) == 1
+        {
             // The card hears of unmaps for as long as it has regions.
             context.close();
             let mut cards = self.cards.write().unwrap_or_else(PoisonError::into_inner);
@@ -105,6 +110,27 @@ pub(crate) fn find(fd: RawFd) -> Option<Open> {
     let _cards = process.cards.read().unwrap_or_else(PoisonError::into_inner);
     // SAFETY: it is null or a leaked box, which is not freed while the lock is held.
     unsafe { process.slot(fd)?.load(Ordering::Acquire).as_ref().cloned() }
+}
+
+/// Makes `fd` stand for the device that it is a duplicate of, and returns that.
+///
+/// Duplicates share their status flags, so one that means nothing to the device file is tried on it.
+pub(crate) fn import(fd: RawFd) -> Option<Arc<Context>> {
+    // SAFETY: the kernel checks the numbers, and the flag is put back.
+    let file = |fd| unsafe { BorrowedFd::borrow_raw(fd) };
+    let before = fcntl_getfl(file(fd)).ok()?;
+    let follows = |original: &RawFd| {
+        let seen = [before ^ OFlags::APPEND, before]
+            .map(|flags| fcntl_setfl(file(fd), flags).and_then(|()| fcntl_getfl(file(*original))));
+        seen == [Ok(before ^ OFlags::APPEND), Ok(before)]
+    };
+    let highest =
+        rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX);
+    let slots = (0..).zip(&current()?.descriptors).take(highest.try_into().ok()?);
+    let mut ours =
+        slots.filter(|(_, slot)| !slot.load(Ordering::Acquire).is_null()).map(|(fd, _)| fd);
+    let Open::Device(context) = find(ours.find(follows)?)? else { return None };
+    install(fd, Open::Device(context.clone())).ok().map(|()| context)
 }
 
 /// The card behind `fd`, for the data path.

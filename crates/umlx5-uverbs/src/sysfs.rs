@@ -61,7 +61,7 @@ fn plant(
 }
 
 fn write_sys(root: &Path, choice: &Choice) -> io::Result<()> {
-    let (host, port) = (choice.capabilities().host, model::port());
+    let (host, port) = (choice.capabilities().host, model::port(0));
     let pci = root.join(PCI_ADDRESS);
     let (device, verbs) =
         (pci.join("infiniband").join(DEVICE_NAME), pci.join("infiniband_verbs/uverbs0"));

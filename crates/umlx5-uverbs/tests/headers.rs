@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use std::{fs, io};
 
 use umlx5_hw::layout::{Codes, Layout};
-use umlx5_hw::{Mkey, caps, command, cq, mkey, qp, wqe};
+use umlx5_hw::{Mkey, caps, command, cq, mkey, qp, srq, wqe};
 use umlx5_uverbs::abi;
 
 /// A C file of compile-time assertions.
@@ -136,6 +136,14 @@ fn the_firmware_interface_is_linuxs() {
     checks.bits::<command::CreateCqIn>();
     checks.bits::<command::QpIn>();
     checks.bits::<command::QueryQpOut>();
+    checks.bits::<command::ModifyCqIn>();
+    checks.bits::<command::SrqBox>();
+    checks.bits::<command::ArmSrqIn>();
+    checks.bits::<command::GroupIn>();
+    checks.bits::<command::AllocateMemoryIn>();
+    checks.bits::<command::AllocateMemoryOut>();
+    checks.bits::<command::FreeMemoryIn>();
+    checks.bits::<srq::SrqContext>();
     checks.bits::<cq::CqContext>();
     checks.bits::<mkey::MkeyContext>();
     checks.bits::<qp::AddressPath>();
@@ -153,6 +161,9 @@ fn the_firmware_interface_is_linuxs() {
         ("create_cq_out", "cqn"),
         ("alloc_pd_out", "pd"),
         ("alloc_uar_out", "uar"),
+        ("alloc_xrcd_out", "xrcd"),
+        ("create_srq_out", "srqn"),
+        ("destroy_xrc_srq_in", "xrc_srqn"),
     ] {
         let shared = "START(mlx5_ifc_destroy_qp_in_bits, qpn)";
         checks.assert(format!("START(mlx5_ifc_{mailbox}_bits, {member}) == {shared}"));
@@ -160,6 +171,11 @@ fn the_firmware_interface_is_linuxs() {
     for mailbox in ["create_qp", "init2init_qp", "init2rtr_qp", "rtr2rts_qp", "rts2rts_qp"] {
         checks.assert(format!(
             "START(mlx5_ifc_{mailbox}_in_bits, qpc) == START(mlx5_ifc_rst2init_qp_in_bits, qpc)"
+        ));
+    }
+    for member in ["log_rq_stride", "page_offset", "log_page_size", "pd", "lwm"] {
+        checks.assert(format!(
+            "START(mlx5_ifc_srqc_bits, {member}) == START(mlx5_ifc_xrc_srqc_bits, {member})"
         ));
     }
     let from_linux = |(name, _): &&(&str, u64)| !name.ends_with("CHECK_QPN");
@@ -186,6 +202,9 @@ fn queue_entries_are_rdma_cores() {
     checks.bytes::<mkey::Klm>();
     checks.bytes::<mkey::RepeatBlock>();
     checks.bytes::<mkey::RepeatEntry>();
+    checks.bytes::<srq::NextSegment>();
+    checks.bytes::<wqe::AddressVector>();
+    checks.bytes::<wqe::Grh>();
     checks.bytes::<wqe::AtomicSegment>();
     checks.bytes::<wqe::ControlSegment>();
     checks.bytes::<wqe::DataSegment>();

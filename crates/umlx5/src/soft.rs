@@ -69,7 +69,7 @@ impl DeviceOptions {
             Some(Ok(existing)) => existing,
             _ => Fabric::open(directory.as_deref(), &choice.settings())?,
         };
-        Ok(SoftDevice::open(&fabric, profile)?)
+        Ok(SoftDevice::open(&fabric, 0, profile)?)
     }
 }
 
@@ -132,7 +132,7 @@ mod tests {
     fn a_card_that_dies_under_a_waiter_gives_everything_back() {
         let folder = tempfile::tempdir().unwrap();
         let fabric = Fabric::open(Some(folder.path()), &Default::default()).unwrap();
-        let card = Arc::new(umlx5_nic::Card::open(&fabric).unwrap());
+        let card = Arc::new(umlx5_nic::Card::open(&fabric, 0).unwrap());
         let hca = Arc::new(Doomed(card.clone(), OnceLock::new()));
         let driver = umlx5_driver::Device::open(hca, Profile::Empty).unwrap();
         let device = Device::new(driver, Sharer(card)).unwrap();

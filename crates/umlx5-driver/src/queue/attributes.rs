@@ -3,7 +3,7 @@
 use umlx5_hw::Qpn;
 use umlx5_hw::caps::HcaCaps;
 use umlx5_hw::mkey::Rights;
-use umlx5_hw::qp::{AddressPath, QpState};
+use umlx5_hw::qp::{AddressPath, QpState, Service};
 
 use crate::Error;
 use crate::error::{at_most, needs};
@@ -16,12 +16,16 @@ bitflags::bitflags! {
         const STATE = 1 << 0;
         /// `current_state`.
         const CUR_STATE = 1 << 1;
+        /// `reports_drain`.
+        const EN_SQD_ASYNC_NOTIFY = 1 << 2;
         /// `rights`.
         const ACCESS_FLAGS = 1 << 3;
         /// `pkey_index`.
         const PKEY_INDEX = 1 << 4;
         /// `port`.
         const PORT = 1 << 5;
+        /// `qkey`.
+        const QKEY = 1 << 6;
         /// `path`.
         const AV = 1 << 7;
         /// `mtu`.
@@ -66,6 +70,8 @@ pub struct Attributes {
     pub pkey_index: u16,
     /// Which port to use, from one.
     pub port: u8,
+    /// What a datagram must carry to be received.
+    pub qkey: u32,
     /// The way to the peer. Its time-out and partition are set by the fields here.
     pub path: AddressPath,
     /// Log2 of the path MTU, less 7.
@@ -90,30 +96,90 @@ pub struct Attributes {
     pub min_rnr_timer: u8,
     /// Path migration is asked for, which is not supported.
     pub migration_armed: bool,
+    /// Raise an event once the send queue has drained.
+    pub reports_drain: bool,
+    /// In the answer to a query: the send queue has not drained yet.
+    pub draining: bool,
 }
 
-/// The required and the optional attributes of a change that exists.
-fn rules(from: QpState, to: QpState) -> (Mask, Mask) {
-    let local = Mask::PKEY_INDEX | Mask::PORT | Mask::ACCESS_FLAGS;
-    let peer = Mask::AV | Mask::PATH_MTU | Mask::DEST_QPN | Mask::RQ_PSN;
-    let retries = Mask::TIMEOUT | Mask::RETRY_CNT | Mask::RNR_RETRY;
-    let running = Mask::CUR_STATE
-        | Mask::ACCESS_FLAGS
-        | Mask::MIN_RNR_TIMER
-        | Mask::ALT_PATH
-        | Mask::PATH_MIG_STATE;
-    match (from, to) {
-        (QpState::RESET, QpState::INIT) => (local, Mask::empty()),
-        (QpState::INIT, QpState::INIT) => (Mask::empty(), local),
-        (QpState::INIT, QpState::READY_TO_RECEIVE) => (
-            peer | Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER,
-            Mask::ALT_PATH | Mask::ACCESS_FLAGS | Mask::PKEY_INDEX,
-        ),
-        (QpState::READY_TO_RECEIVE, QpState::READY_TO_SEND) => {
-            (retries | Mask::SQ_PSN | Mask::MAX_QP_RD_ATOMIC, running)
+/// What kind of queue pair it is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Transport {
+    /// Reliable connected.
+    #[default]
+    Rc,
+    /// Unreliable connected.
+    Uc,
+    /// Unreliable datagram.
+    Ud,
+    /// This open device's share of queue pair 1. It is set up like a datagram one.
+    Management,
+    /// The sending end of an extended reliable connection.
+    XrcInitiator,
+    /// Its receiving end.
+    XrcTarget,
+}
+
+impl Transport {
+    pub(super) fn service(self, caps: &HcaCaps) -> Result<Service, Error> {
+        let (supported, service) = match self {
+            Self::Rc => (caps.rc(), Service::RC),
+            Self::Uc => (caps.uc(), Service::UC),
+            Self::Ud => (caps.ud(), Service::UD),
+            Self::Management => (true, Service::QP1),
+            Self::XrcInitiator | Self::XrcTarget => (caps.xrc(), Service::XRC),
+        };
+        needs(supported, "this transport").map(|()| service)
+    }
+
+    /// The attributes that mean something to it.
+    fn attributes(self) -> Mask {
+        let always = Mask::CUR_STATE
+            | Mask::EN_SQD_ASYNC_NOTIFY
+            | Mask::PKEY_INDEX
+            | Mask::PORT
+            | Mask::SQ_PSN;
+        let peer = Mask::AV | Mask::PATH_MTU | Mask::DEST_QPN | Mask::RQ_PSN;
+        let connected = always | peer | Mask::ACCESS_FLAGS | Mask::ALT_PATH | Mask::PATH_MIG_STATE;
+        let requester = Mask::TIMEOUT | Mask::RETRY_CNT | Mask::RNR_RETRY | Mask::MAX_QP_RD_ATOMIC;
+        let responder = Mask::TIMEOUT | Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER;
+        match self {
+            Self::Ud | Self::Management => always | Mask::QKEY,
+            Self::Uc => connected,
+            Self::XrcInitiator => connected | requester,
+            Self::XrcTarget => connected | responder,
+            Self::Rc => connected | requester | responder,
         }
-        (QpState::READY_TO_SEND, QpState::READY_TO_SEND) => (Mask::empty(), running),
-        _ => (Mask::empty(), Mask::empty()),
+    }
+
+    /// The required and the optional attributes of a change that exists.
+    pub fn rules(self, from: QpState, to: QpState) -> (Mask, Mask) {
+        let local = Mask::PKEY_INDEX | Mask::PORT | Mask::ACCESS_FLAGS | Mask::QKEY;
+        let peer = Mask::AV | Mask::PATH_MTU | Mask::DEST_QPN | Mask::RQ_PSN;
+        let requester = Mask::TIMEOUT | Mask::RETRY_CNT | Mask::RNR_RETRY | Mask::MAX_QP_RD_ATOMIC;
+        let responder = Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER;
+        let recovering = Mask::CUR_STATE | Mask::ACCESS_FLAGS | Mask::QKEY;
+        let migration = Mask::ALT_PATH | Mask::PATH_MIG_STATE;
+        let running = recovering | migration | Mask::MIN_RNR_TIMER;
+        let none = Mask::empty();
+        let (required, optional) = match (from, to) {
+            (QpState::RESET, QpState::INIT) => (local, none),
+            (QpState::INIT, QpState::INIT) => (none, local),
+            (QpState::INIT, QpState::READY_TO_RECEIVE) => {
+                (peer | responder, local.difference(Mask::PORT) | Mask::ALT_PATH)
+            }
+            (QpState::READY_TO_RECEIVE, QpState::READY_TO_SEND) => {
+                (requester | Mask::SQ_PSN, running)
+            }
+            (QpState::SEND_ERROR, QpState::READY_TO_SEND) => (none, recovering),
+            (_, QpState::READY_TO_SEND) => (none, running),
+            (QpState::READY_TO_SEND, QpState::DRAINED) => (none, Mask::EN_SQD_ASYNC_NOTIFY),
+            (QpState::DRAINED, QpState::DRAINED) => {
+                (none, local | requester | responder | migration | Mask::AV)
+            }
+            _ => (none, none),
+        };
+        (required & self.attributes(), optional & self.attributes())
     }
 }
 
@@ -123,8 +189,14 @@ impl Attributes {
     }
 
     /// Checks a change that exists against the rules, and the values against the card.
-    pub(super) fn check(&self, from: QpState, to: QpState, caps: &HcaCaps) -> Result<(), Error> {
-        let (required, optional) = rules(from, to);
+    pub(super) fn check(
+        &self,
+        transport: Transport,
+        from: QpState,
+        to: QpState,
+        caps: &HcaCaps,
+    ) -> Result<(), Error> {
+        let (required, optional) = transport.rules(from, to);
         let missing = required.difference(self.mask);
         let extra = self.mask.difference(required | optional | Mask::STATE);
         if !missing.is_empty() {

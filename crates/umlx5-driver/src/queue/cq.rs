@@ -1,16 +1,17 @@
 //! Completion queues.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use umlx5_hw::command::{Command, CreateCqIn};
+use umlx5_hw::command::{Command, CreateCqIn, ModifyCqIn, ObjectOut};
 use umlx5_hw::cq::{CqContext, Cqe};
 use umlx5_hw::{Cqn, Pdn};
 use zerocopy::IntoBytes;
 
+use super::memory::Placement;
 use super::{CqRing, QueueMemory};
 use crate::error::{at_most, needs};
 use crate::events::{Subject, Subscription};
-use crate::firmware::{Firmware, Object};
+use crate::firmware::{Firmware, Keep, Object};
 use crate::{Device, DoorbellPage, Error, Listener};
 
 /// The shape of a CQ.
@@ -22,16 +23,38 @@ pub struct CqConfig {
     pub entry_size: usize,
     /// A full queue is written over instead of failing.
     pub ignore_overrun: bool,
+    /// Completions must say when they were written.
+    pub timestamps: bool,
 }
 
 /// A completion queue.
 pub struct Cq {
     _subscription: Option<Subscription>,
     object: Object,
-    entries: usize,
+    /// The size of its ring, and what keeps a ring that it was resized to.
+    ring: Mutex<(usize, Keep)>,
+    pd: Pdn,
 }
 
 impl CqConfig {
+    /// The part of a context that describes the ring, which is then pinned.
+    fn place(
+        &self,
+        firmware: &Firmware,
+        pd: Pdn,
+        memory: QueueMemory,
+    ) -> Result<(CqContext, Placement), Error> {
+        let log_entries = self.log_entries(firmware)?;
+        let wide = match self.entry_size {
+            64 => false,
+            128 => true,
+            value => return Err(Error::Invalid { what: "the size of a completion", value }),
+        };
+        let placement = memory.place(firmware, pd, self.entry_size << log_entries)?;
+        let context = CqContext::new().with_log_size(log_entries).with_entry_size(wide.into());
+        Ok((context.with_page_offset(placement.page_offset), placement))
+    }
+
     fn log_entries(&self, firmware: &Firmware) -> Result<u8, Error> {
         at_most(
             "the size of a completion queue",
@@ -43,6 +66,9 @@ impl CqConfig {
 }
 
 impl Cq {
+    /// The longest period of moderation, in microseconds.
+    pub const MAX_PERIOD: u16 = 0xfff;
+
     /// Makes a CQ in `memory`, whose entries software has marked invalid.
     pub fn new(
         device: &Device,
@@ -71,7 +97,12 @@ impl Cq {
         entries: usize,
         listener: Option<Listener>,
     ) -> Result<(Arc<Self>, CqRing), Error> {
-        let config = CqConfig { entries, entry_size: size_of::<Cqe>(), ignore_overrun: false };
+        let config = CqConfig {
+            entries,
+            entry_size: size_of::<Cqe>(),
+            ignore_overrun: false,
+            timestamps: false,
+        };
         let log_entries = config.log_entries(firmware)?;
         let (memory, view) = QueueMemory::allocate(config.entry_size << log_entries);
         let ring = CqRing::new(view, log_entries);
@@ -86,20 +117,12 @@ impl Cq {
         page: &Arc<DoorbellPage>,
         listener: Option<Listener>,
     ) -> Result<Arc<Self>, Error> {
-        let log_entries = config.log_entries(firmware)?;
         needs(!config.ignore_overrun || firmware.caps.cq_oi(), "ignoring overruns")?;
-        let wide = match config.entry_size {
-            64 => false,
-            128 => true,
-            value => return Err(Error::Invalid { what: "the size of a completion", value }),
-        };
-        let placement = memory.place(firmware, pd, config.entry_size << log_entries)?;
-        let context = CqContext::new()
-            .with_log_size(log_entries)
-            .with_entry_size(wide.into())
+        let (context, placement) = config.place(firmware, pd, memory)?;
+        let context = context
             .with_ignore_overrun(config.ignore_overrun)
+            .with_timestamps(config.timestamps && firmware.host.timestamps_on_request())
             .with_uar_page(page.number())
-            .with_page_offset(placement.page_offset)
             .with_record_address(placement.record);
         let request = CreateCqIn::new().with_command(Command::CREATE_CQ).with_context(context);
         let mailbox = [request.as_bytes(), &placement.pages].concat();
@@ -110,7 +133,37 @@ impl Cq {
         )?;
         let subject = Subject::Cq(Cqn(object.number));
         let subscription = listener.map(|listener| firmware.events.subscribe(subject, listener));
-        Ok(Arc::new(Self { _subscription: subscription, object, entries: 1 << log_entries }))
+        let ring = Mutex::new((1 << context.log_size(), None));
+        Ok(Arc::new(Self { _subscription: subscription, object, ring, pd }))
+    }
+
+    /// Moves the CQ to the ring in `memory`, whose record stays the one that it has. The card ends the
+    /// old ring with an entry that says so, and software copies over those that it has not read.
+    pub fn resize(&self, config: CqConfig, memory: QueueMemory) -> Result<(), Error> {
+        let (firmware, mut ring) =
+            (&self.object.firmware, self.ring.lock().unwrap_or_else(PoisonError::into_inner));
+        needs(firmware.caps.cq_resize(), "resizing completion queues")?;
+        let (context, placement) = config.place(firmware, self.pd, memory)?;
+        let request = self.modification(ModifyCqIn::RING, context).with_resize(true);
+        firmware.adopt(&[request.as_bytes(), &placement.pages].concat())?;
+        *ring = (1 << context.log_size(), Some(Box::new(placement.keep)));
+        Ok(())
+    }
+
+    /// Holds each event back for `period` microseconds or `count` completions. Zero switches that off.
+    pub fn moderate(&self, count: u16, period: u16) -> Result<(), Error> {
+        needs(self.object.firmware.caps.cq_moderation(), "moderating events")?;
+        at_most("the period of moderation", period, Self::MAX_PERIOD.into())?;
+        let context = CqContext::new().with_period(period).with_max_count(count);
+        self.object
+            .firmware
+            .call::<ObjectOut>(&self.modification(ModifyCqIn::MODERATION, context))
+            .map(drop)
+    }
+
+    fn modification(&self, fields: u32, context: CqContext) -> ModifyCqIn {
+        let request = ModifyCqIn::new().with_command(Command::MODIFY_CQ).with_cqn(self.number());
+        request.with_fields(fields).with_context(context)
     }
 
     /// Its number.
@@ -121,6 +174,6 @@ impl Cq {
 
     /// The size of its ring.
     pub fn entries(&self) -> usize {
-        self.entries
+        self.ring.lock().unwrap_or_else(PoisonError::into_inner).0
     }
 }

@@ -5,9 +5,11 @@ mod cq;
 mod memory;
 mod qp;
 mod ring;
+mod srq;
 
-pub use attributes::{Attributes, Mask};
+pub use attributes::{Attributes, Mask, Transport};
 pub use cq::{Cq, CqConfig};
 pub use memory::QueueMemory;
 pub use qp::{Qp, QpConfig};
-pub use ring::{CqRing, ReceiveRing, SendRing};
+pub use ring::{CqRing, ReceiveRing, SendRing, SharedRing};
+pub use srq::{Srq, SrqConfig, Xrcd};

@@ -2,23 +2,31 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use umlx5_hw::command::{Command, ObjectIn, ObjectOut, QpIn, QueryQpOut};
+use umlx5_hw::command::{Command, GroupIn, ObjectIn, ObjectOut, QpIn, QueryQpOut};
 use umlx5_hw::mkey::Rights;
-use umlx5_hw::qp::{AddressPath, Optional, QpContext, QpState, ReceiveKind, Service};
+use umlx5_hw::qp::{AddressPath, MTU, Optional, QpContext, QpState, ReceiveKind, Service};
 use umlx5_hw::wqe::SEGMENT;
 use umlx5_hw::{Pdn, Qpn};
 use zerocopy::IntoBytes;
 
-use super::{Attributes, Cq, Mask, QueueMemory, ReceiveRing, SendRing};
-use crate::error::at_most;
+use super::{Attributes, Cq, Mask, QueueMemory, ReceiveRing, SendRing, Srq, Transport, Xrcd};
+use crate::error::{at_most, needs};
 use crate::events::{Subject, Subscription};
 use crate::firmware::{Firmware, Keep, Object};
 use crate::{DoorbellPage, Error, Listener, Pd};
 
 const MIGRATED: u8 = 3;
+/// `QpContext::mtu` for 4096 bytes.
+const LARGEST_MTU: u8 = 5;
 
-/// The shape of a reliable connected queue pair.
+/// The shape of a queue pair.
 pub struct QpConfig<'a> {
+    /// Its kind. An XRC target is made by [`Qp::xrc_target`].
+    pub transport: Transport,
+    /// Takes the place of its receive ring.
+    pub srq: Option<&'a Arc<Srq>>,
+    /// It does not receive the multicast datagrams that it sends.
+    pub blocks_own_multicast: bool,
     /// Where its sends complete.
     pub send_cq: &'a Arc<Cq>,
     /// Where its receives complete.
@@ -51,10 +59,11 @@ pub struct Qp {
     _subscription: Subscription,
     object: Object,
     remembered: Mutex<Remembered>,
+    transport: Transport,
     by_handle: bool,
 }
 
-fn log2(what: &'static str, value: usize, limit: usize) -> Result<u8, Error> {
+pub(super) fn log2(what: &'static str, value: usize, limit: usize) -> Result<u8, Error> {
     at_most(what, value, limit)?;
     match value {
         0 => Ok(0),
@@ -67,9 +76,38 @@ fn log2_rounded_up(count: u8) -> u8 {
     usize::from(count).next_power_of_two().ilog2().to_le_bytes()[0]
 }
 
-impl QpConfig<'_> {
-    fn context(&self, firmware: &Firmware, pd: Pdn, service: Service) -> Result<QpContext, Error> {
+impl<'a> QpConfig<'a> {
+    /// A reliable connected queue pair with no rings, which completes on `cq`.
+    pub fn new(cq: &'a Arc<Cq>, page: &'a Arc<DoorbellPage>, listener: Listener) -> Self {
+        Self {
+            transport: Transport::Rc,
+            srq: None,
+            blocks_own_multicast: false,
+            send_cq: cq,
+            receive_cq: cq,
+            page,
+            send_blocks: 0,
+            receive_entries: 0,
+            receive_stride: 0,
+            user_index: 0,
+            listener,
+        }
+    }
+
+    fn context(&self, firmware: &Firmware, pd: Pdn) -> Result<QpContext, Error> {
         let (caps, receives) = (&firmware.caps, self.receive_entries != 0);
+        let service = self.transport.service(caps)?;
+        let shared = self.srq.filter(|srq| !srq.is_xrc() && !receives);
+        needs(
+            shared.is_some() == self.srq.is_some(),
+            "this shared receive queue on this queue pair",
+        )?;
+        needs(!self.blocks_own_multicast || caps.block_lb_mc(), "blocking its own multicast")?;
+        let receive_kind = match shared {
+            Some(_) => ReceiveKind::SHARED,
+            None if receives => ReceiveKind::OWN,
+            None => ReceiveKind::NONE,
+        };
         let largest = 1 << caps.log_max_qp_sz();
         let stride = if receives { self.receive_stride } else { SEGMENT };
         let what = "the size of a receive WQE";
@@ -85,7 +123,9 @@ impl QpConfig<'_> {
             .with_user_index(self.user_index)
             .with_no_send_queue(self.send_blocks == 0)
             .with_log_send_size(log2("the size of a send ring", self.send_blocks, largest)?)
-            .with_receive_kind(if receives { ReceiveKind::OWN } else { ReceiveKind::NONE })
+            .with_receive_kind(receive_kind)
+            .with_srq(shared.map_or(0, |srq| srq.number()))
+            .with_blocks_own_multicast(self.blocks_own_multicast)
             .with_log_receive_size(log2(
                 "the size of a receive ring",
                 self.receive_entries,
@@ -99,7 +139,7 @@ impl Qp {
     /// Makes a queue pair whose rings a library fills. It cannot name pages.
     pub fn new(pd: &Arc<Pd>, config: QpConfig<'_>, memory: QueueMemory) -> Result<Self, Error> {
         let firmware = &pd.device.firmware;
-        let context = config.context(firmware, pd.number(), Service::RC)?;
+        let context = config.context(firmware, pd.number())?;
         Self::create(firmware, context, config, memory, Some(Box::new(pd.clone())))
     }
 
@@ -110,8 +150,23 @@ impl Qp {
         config: QpConfig<'_>,
     ) -> Result<(Self, SendRing, ReceiveRing), Error> {
         let firmware = &pd.device.firmware;
-        let context = config.context(firmware, pd.number(), Service::RC)?;
+        let context = config.context(firmware, pd.number())?;
         Self::driver_owned(firmware, context, config, Some(Box::new(pd.clone())))
+    }
+
+    /// Makes the receiving end of an XRC connection, which has no queues of its own.
+    pub fn xrc_target(xrcd: &Arc<Xrcd>, listener: Listener) -> Result<Self, Error> {
+        let (pd, cq, page) = &xrcd.filler;
+        let (firmware, config) = (&pd.device.firmware, QpConfig::new(cq, page, listener));
+        let config = QpConfig { transport: Transport::XrcTarget, ..config };
+        let context = config.context(firmware, pd.number())?.with_xrcd(xrcd.number());
+        Self::create(
+            firmware,
+            context,
+            config,
+            QueueMemory::allocate(0).0,
+            Some(Box::new(xrcd.clone())),
+        )
     }
 
     pub(crate) fn for_umr(
@@ -122,17 +177,8 @@ impl Qp {
         log_blocks: u8,
         listener: Listener,
     ) -> Result<(Self, SendRing), Error> {
-        let config = QpConfig {
-            send_cq: cq,
-            receive_cq: cq,
-            page,
-            send_blocks: 1 << log_blocks,
-            receive_entries: 0,
-            receive_stride: 0,
-            user_index: 0,
-            listener,
-        };
-        let context = config.context(firmware, pd, Service::REG_UMR)?;
+        let config = QpConfig { send_blocks: 1 << log_blocks, ..QpConfig::new(cq, page, listener) };
+        let context = config.context(firmware, pd)?.with_service(Service::REG_UMR);
         Self::driver_owned(firmware, context, config, None).map(|(qp, ring, _)| (qp, ring))
     }
 
@@ -170,6 +216,7 @@ impl Qp {
             config.send_cq.clone(),
             config.receive_cq.clone(),
             config.page.clone(),
+            config.srq.cloned(),
             parent,
         );
         let mailbox = [request.as_bytes(), &placement.pages].concat();
@@ -180,6 +227,7 @@ impl Qp {
             _subscription: subscription,
             object,
             remembered: Mutex::default(),
+            transport: config.transport,
             by_handle: placement.by_handle,
         })
     }
@@ -188,6 +236,26 @@ impl Qp {
     #[inline]
     pub fn number(&self) -> Qpn {
         Qpn(self.object.number)
+    }
+
+    /// Its kind.
+    pub fn transport(&self) -> Transport {
+        self.transport
+    }
+
+    /// Has a datagram queue pair receive what is sent to the multicast group `gid`.
+    pub fn attach(&self, gid: [u8; 16]) -> Result<(), Error> {
+        self.on_group(Command::ATTACH_TO_MCG, gid)
+    }
+
+    /// Undoes [`Self::attach`].
+    pub fn detach(&self, gid: [u8; 16]) -> Result<(), Error> {
+        self.on_group(Command::DETACH_FROM_MCG, gid)
+    }
+
+    fn on_group(&self, command: Command, gid: [u8; 16]) -> Result<(), Error> {
+        let request = GroupIn::new().with_command(command).with_qpn(self.number()).with_gid(gid);
+        self.object.firmware.call::<ObjectOut>(&request).map(drop)
     }
 
     pub(crate) fn is_pinned_by_handle(&self) -> bool {
@@ -205,7 +273,7 @@ impl Qp {
         let from = pick(Mask::CUR_STATE, attributes.current_state, remembered.state);
         let to = pick(Mask::STATE, attributes.state, from);
         let command = from.command_to(to).ok_or(Error::Transition { from, to })?;
-        attributes.check(from, to, caps)?;
+        attributes.check(self.transport, from, to, caps)?;
 
         let mut next = Remembered { state: to, ..*remembered };
         if attributes.has(Mask::ACCESS_FLAGS) {
@@ -215,21 +283,25 @@ impl Qp {
             next.reads_answered = attributes.reads_answered;
         }
         let context = context_for(attributes, &next).with_log_max_message(caps.log_max_msg());
-        self.change(command, optional_fields(attributes), context)?;
+        let context = match self.transport {
+            Transport::Ud | Transport::Management => {
+                context.with_mtu(LARGEST_MTU).with_log_max_message(MTU.ilog2().to_le_bytes()[0])
+            }
+            _ => context,
+        };
+        let reports_drain = attributes.has(Mask::EN_SQD_ASYNC_NOTIFY) && attributes.reports_drain;
+        let request = QpIn::new()
+            .with_op_mod(reports_drain.into())
+            .with_optional(optional_fields(attributes));
+        self.change(command, request.with_context(context))?;
         *remembered = if to == QpState::RESET { Remembered::default() } else { next };
         Ok(())
     }
 
-    fn change(
-        &self,
-        command: Command,
-        optional: Optional,
-        context: QpContext,
-    ) -> Result<(), Error> {
-        let request = QpIn::new().with_command(command).with_qpn(self.number());
+    fn change(&self, command: Command, request: QpIn) -> Result<(), Error> {
         self.object
             .firmware
-            .call::<ObjectOut>(&request.with_optional(optional).with_context(context))
+            .call::<ObjectOut>(&request.with_command(command).with_qpn(self.number()))
             .map(drop)
     }
 
@@ -238,16 +310,16 @@ impl Qp {
         let mut remembered = self.remembered();
         let query = ObjectIn::new().with_command(Command::QUERY_QP).with_number(self.object.number);
         let context = self.object.firmware.call::<QueryQpOut>(&query)?.context();
-        remembered.state = context.state();
-        let mut rights = Rights::empty();
-        rights.set(Rights::REMOTE_READ, context.remote_read());
-        rights.set(Rights::REMOTE_WRITE, context.remote_write());
-        rights.set(Rights::ATOMIC, context.remote_atomic());
-        let path = context.path();
+        let draining = context.state() == QpState::DRAINING;
+        remembered.state = if draining { QpState::DRAINED } else { context.state() };
+        let (path, rights) = (context.path(), context.remote_rights());
         Ok(Attributes {
             mask: Mask::all(),
-            state: context.state(),
-            current_state: context.state(),
+            state: remembered.state,
+            current_state: remembered.state,
+            draining,
+            reports_drain: false,
+            qkey: context.qkey(),
             rights,
             pkey_index: path.pkey_index(),
             port: path.port(),
@@ -268,14 +340,16 @@ impl Qp {
 
     /// On return the UMR queue pair runs none of what it was given.
     pub(crate) fn reset_umr(&self) -> Result<(), Error> {
-        self.change(Command::TO_RESET_QP, Optional::empty(), QpContext::new())
+        self.change(Command::TO_RESET_QP, QpIn::new())
     }
 
     /// Takes the UMR queue pair from reset to ready. It has no peer, and so no settings.
     pub(crate) fn restart_umr(&self) -> Result<(), Error> {
         let context = QpContext::new().with_path(AddressPath::new().with_port(1));
         let steps = [Command::RST2INIT_QP, Command::INIT2RTR_QP, Command::RTR2RTS_QP];
-        steps.into_iter().try_for_each(|command| self.change(command, Optional::empty(), context))
+        steps
+            .into_iter()
+            .try_for_each(|command| self.change(command, QpIn::new().with_context(context)))
     }
 }
 
@@ -291,9 +365,8 @@ fn context_for(attributes: &Attributes, next: &Remembered) -> QpContext {
     };
     QpContext::new()
         .with_path(path.with_pkey_index(attributes.pkey_index).with_ack_timeout(attributes.timeout))
-        .with_remote_read(rights.contains(Rights::REMOTE_READ))
-        .with_remote_write(rights.contains(Rights::REMOTE_WRITE))
-        .with_remote_atomic(rights.contains(Rights::ATOMIC))
+        .with_remote_rights(rights)
+        .with_qkey(attributes.qkey)
         .with_mtu(attributes.mtu)
         .with_remote_qpn(attributes.remote_qpn)
         .with_send_psn(attributes.send_psn)
@@ -311,6 +384,13 @@ fn optional_fields(attributes: &Attributes) -> Optional {
         (Mask::ACCESS_FLAGS | Mask::MAX_DEST_RD_ATOMIC, rights),
         (Mask::PKEY_INDEX, Optional::PKEY_INDEX),
         (Mask::PORT, Optional::PORT),
+        (Mask::QKEY, Optional::QKEY),
+        (Mask::AV, Optional::PATH),
+        (Mask::TIMEOUT, Optional::ACK_TIMEOUT),
+        (Mask::RETRY_CNT, Optional::RETRY_COUNT),
+        (Mask::RNR_RETRY, Optional::RNR_RETRY),
+        (Mask::MAX_QP_RD_ATOMIC, Optional::READS_SENT),
+        (Mask::MAX_DEST_RD_ATOMIC, Optional::READS_ANSWERED),
         (Mask::MIN_RNR_TIMER, Optional::MIN_RNR_TIMER),
     ];
     fields.into_iter().filter(|&(mask, _)| attributes.has(mask)).map(|(_, field)| field).collect()

@@ -1,12 +1,15 @@
 //! Software's side of the rings. Whoever fills one keeps count of the room in it.
 
+use std::collections::VecDeque;
+
 use umlx5_hw::cq::{CONSUMER_RECORD, COUNTER_MASK, Cqe, CqeKind};
 use umlx5_hw::mkey::MkeyContext;
 use umlx5_hw::qp::{RECEIVE_RECORD, SEND_RECORD};
+use umlx5_hw::srq::NextSegment;
 use umlx5_hw::wqe::{
     self, BLOCK, ControlSegment, DataSegment, MAX_SEGMENTS, Opcode, SEGMENT, SendFlags, UmrSegment,
 };
-use umlx5_hw::{Hca, Mkey, Qpn};
+use umlx5_hw::{Dma, Hca, Mkey, Qpn};
 
 use super::memory::View;
 use crate::Umr;
@@ -170,10 +173,7 @@ impl ReceiveRing {
         let ring = &self.view.ring;
         let slot =
             ring.part((usize::from(self.head) * self.stride) & (ring.length() - 1), self.stride);
-        slot.write(0, pieces);
-        if pieces.len() < self.pieces() {
-            slot.write(size_of_val(pieces), &DataSegment::new().with_key(Mkey::END_OF_LIST));
-        }
+        write_list(&slot, pieces);
         self.head = self.head.wrapping_add(1);
         self.view.record.publish(RECEIVE_RECORD, self.head.into());
     }
@@ -182,6 +182,57 @@ impl ReceiveRing {
     pub fn reset(&mut self) {
         self.head = 0;
         self.view.record.publish(RECEIVE_RECORD, 0);
+    }
+}
+
+/// A shared receive queue.
+pub struct SharedRing {
+    view: View,
+    stride: usize,
+    /// The WQEs that are not posted, in the order in which they are linked. One always stays.
+    free: VecDeque<u16>,
+    posted: u16,
+}
+
+impl SharedRing {
+    pub(super) fn new(view: View, stride: usize, entries: u16) -> Self {
+        let mut ring = Self { view, stride, free: VecDeque::from([0]), posted: 0 };
+        (1..entries).for_each(|index| ring.recycle(index));
+        ring
+    }
+
+    fn wqe(&self, index: u16) -> Dma {
+        self.view.ring.part(usize::from(index) * self.stride, self.stride)
+    }
+
+    /// Posts a WQE, and returns the index that its completion will have, unless the queue is full.
+    ///
+    /// # Panics
+    /// If it has too many pieces.
+    #[inline]
+    pub fn post(&mut self, pieces: &[DataSegment]) -> Option<u16> {
+        let index = (self.free.len() > 1).then(|| self.free.pop_front())??;
+        write_list(&self.wqe(index).part(SEGMENT, self.stride - SEGMENT), pieces);
+        self.posted = self.posted.wrapping_add(1);
+        self.view.record.publish(RECEIVE_RECORD, self.posted.into());
+        Some(index)
+    }
+
+    /// Takes back the WQE of a completion.
+    #[inline]
+    pub fn recycle(&mut self, index: u16) {
+        if let Some(&last) = self.free.back() {
+            self.wqe(last).write(0, &NextSegment::new().with_next(index));
+        }
+        self.free.push_back(index);
+    }
+}
+
+#[inline]
+fn write_list(segments: &Dma, pieces: &[DataSegment]) {
+    segments.write(0, pieces);
+    if size_of_val(pieces) < segments.length() {
+        segments.write(size_of_val(pieces), &DataSegment::new().with_key(Mkey::END_OF_LIST));
     }
 }
 

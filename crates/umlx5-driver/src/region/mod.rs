@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+mod device_memory;
 mod fast;
 mod fmr;
 mod indirect;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 use umlx5_hw::mkey::Rights;
 use umlx5_hw::{Mkey, PAGE_SIZE, Pinned};
 
+pub use device_memory::DeviceMemory;
 pub use fast::FastRegion;
 pub use fmr::Fmr;
 pub use indirect::{IndirectKey, Interleave, Stripe};
@@ -50,6 +52,7 @@ enum Backing {
     /// Part of a pin that is the caller's.
     Lent(Pinned),
     Paged(Arc<Paged>),
+    OnCard(#[expect(dead_code, reason = "it is held, not read")] Arc<DeviceMemory>),
 }
 
 /// Checks a registration, pins its memory unless that is pinned or paged, and plans its key.

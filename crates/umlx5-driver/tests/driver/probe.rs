@@ -93,7 +93,7 @@ impl Probe {
         let mut choice = Choice::default();
         caps.iter().for_each(|(name, value)| choice.set(name, &value.to_string()).unwrap());
         let folder = TempDir::new_in("/dev/shm").or_else(|_| TempDir::new()).unwrap();
-        let card = Card::open(&Fabric::open(Some(folder.path()), &choice.settings()).unwrap());
+        let card = Card::open(&Fabric::open(Some(folder.path()), &choice.settings()).unwrap(), 0);
         let (card, handler) = (card.unwrap(), Arc::new(OnceLock::<EventHandler>::new()));
         let relay = handler.clone();
         card.on_event(Box::new(move |event| relay.get().unwrap()(event)));

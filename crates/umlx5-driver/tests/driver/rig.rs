@@ -171,6 +171,9 @@ impl End {
         let page = &DoorbellPage::new(&device).unwrap();
         let (cq, completions) = Cq::with_ring(&device, 16, page, listener.clone()).unwrap();
         let config = QpConfig {
+            transport: umlx5_driver::Transport::Rc,
+            srq: None,
+            blocks_own_multicast: false,
             send_cq: &cq,
             receive_cq: &cq,
             page,
@@ -185,7 +188,7 @@ impl End {
     }
 
     fn connect(&mut self, peer: umlx5_hw::Qpn) {
-        let path = AddressPath::new().with_port(1).with_remote_lid(umlx5_nic::model::LID);
+        let path = AddressPath::new().with_port(1).with_remote_lid(umlx5_nic::model::lid(0));
         let rights = if self.device.caps().atomic() { Rights::all() } else { READ_WRITE };
         let all = Attributes {
             rights,

@@ -24,9 +24,9 @@ pub struct Arrival {
     /// What it carries.
     pub payload: Payload,
     /// Nonzero if the requester settled it while it had seized the link.
-    pub verdict: u32,
+    pub verdict: u16,
     /// For the link that runs the other way: see [`super::Outbound::acknowledge`].
-    pub acknowledged: u32,
+    pub acknowledged: u16,
     epoch: u32,
 }
 
@@ -105,7 +105,10 @@ impl Inbound {
         let epoch = self.ring.epoch.load(Ordering::SeqCst);
         let cell = self.ring.cell(self.consumed);
         epoch.is_multiple_of(2).then(|| Arrival {
-            header: std::array::from_fn(|word| cell.header[word].load(Ordering::Relaxed)),
+            header: (
+                std::array::from_fn(|word| cell.header[word].load(Ordering::Relaxed)),
+                cell.header_tail.load(Ordering::Relaxed),
+            ),
             payload: cell.payload(self.ring.address() + REQUEST_BULK),
             verdict: cell.verdict.load(Ordering::Relaxed),
             acknowledged: cell.acknowledged.load(Ordering::Relaxed),
@@ -141,7 +144,7 @@ impl Inbound {
 
     /// Answers the next packet. The requester's attention must be notified after the last of a batch.
     #[inline]
-    pub fn finish(&mut self, verdict: u32) {
+    pub fn finish(&mut self, verdict: u16) {
         if verdict != 0 {
             self.ring.cell(self.consumed).verdict.store(verdict, Ordering::Relaxed);
             self.ring.judged.store(self.consumed.wrapping_add(1), Ordering::Relaxed);

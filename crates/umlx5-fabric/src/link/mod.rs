@@ -13,7 +13,7 @@ mod inbound;
 mod outbound;
 
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering};
 
 use zerocopy::FromBytes;
 
@@ -34,7 +34,7 @@ const REPLY_BULK: usize = REQUEST_BULK + bulk::CAPACITY;
 const FILE_SIZE: usize = REPLY_BULK + bulk::CAPACITY;
 
 /// What a packet says, which is the transport's business.
-pub type Header = [u64; 4];
+pub type Header = ([u64; 4], u32);
 
 /// Bytes in a link. They stay in place until the packet is finished or released.
 #[derive(Clone, Copy, Debug)]
@@ -50,10 +50,11 @@ pub struct Payload {
 struct Cell {
     /// One more than the packet's number, written last.
     stamp: AtomicU32,
-    /// How many packets the requester had consumed from the link that runs the other way.
-    acknowledged: AtomicU32,
+    /// The low bits of how many packets the requester had consumed from the link that runs the other way.
+    acknowledged: AtomicU16,
+    verdict: AtomicU16,
     length: AtomicU32,
-    verdict: AtomicU32,
+    header_tail: AtomicU32,
     header: [AtomicU64; 4],
     /// The payload, or its offset in the bulk area.
     inline: [AtomicU64; INLINE / 8],

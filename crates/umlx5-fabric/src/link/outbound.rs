@@ -12,6 +12,12 @@ use crate::{Error, Member, Peer, task};
 /// all. It has to store to them: a prefetch leaves a line shared.
 const CLAIMED: u32 = 8;
 
+/// Far more than the ring holds, so enough to tell a count by.
+#[expect(clippy::cast_possible_truncation, reason = "that is the point")]
+fn low_bits(count: u32) -> u16 {
+    count as u16
+}
+
 /// Sends packets to one peer, and collects the replies in order.
 pub struct Outbound {
     ring: Lease<Ring>,
@@ -57,11 +63,12 @@ impl Outbound {
     pub fn send(&mut self, header: Header, acknowledged: u32) {
         let cell = self.ring.cell(self.sent);
         self.bulk.describe(cell);
-        for (word, value) in cell.header.iter().zip(header) {
+        for (word, value) in cell.header.iter().zip(header.0) {
             word.store(value, Ordering::Relaxed);
         }
         cell.verdict.store(0, Ordering::Relaxed);
-        cell.acknowledged.store(acknowledged, Ordering::Relaxed);
+        cell.header_tail.store(header.1, Ordering::Relaxed);
+        cell.acknowledged.store(low_bits(acknowledged), Ordering::Relaxed);
         self.sent = self.sent.wrapping_add(1);
         cell.stamp.store(self.sent, Ordering::Release);
         let unreleased = self.sent.wrapping_sub(self.released);
@@ -85,21 +92,22 @@ impl Outbound {
     /// Reads the responder's count. That takes its line away, so do it no more than is needed.
     #[inline]
     pub fn refresh(&mut self) {
-        self.acknowledge(self.ring.consumed.0.load(Ordering::Acquire));
+        self.acknowledge(low_bits(self.ring.consumed.0.load(Ordering::Acquire)));
     }
 
     /// Takes the responder's count from one of its packets.
     #[inline]
-    pub fn acknowledge(&mut self, consumed: u32) {
-        if reached(consumed, self.consumed) && reached(self.sent, consumed) {
-            self.consumed = consumed;
+    pub fn acknowledge(&mut self, consumed: u16) {
+        let more = u32::from(consumed.wrapping_sub(low_bits(self.consumed)));
+        if more <= self.sent.wrapping_sub(self.consumed) {
+            self.consumed = self.consumed.wrapping_add(more);
         }
     }
 
     /// The verdict on the oldest packet, if it is known to have one. Zero is a plain acknowledgement,
     /// and the rest are the transport's business.
     #[inline]
-    pub fn verdict(&self) -> Option<u32> {
+    pub fn verdict(&self) -> Option<u16> {
         (self.released != self.consumed).then(|| {
             match reached(self.released, self.ring.judged.load(Ordering::Relaxed)) {
                 true => 0,
@@ -151,7 +159,7 @@ impl Outbound {
     }
 
     /// Gives that packet a verdict in the responder's stead, which the responder will find there.
-    pub fn settle(&self, _: &Seizure, place: u32, verdict: u32) {
+    pub fn settle(&self, _: &Seizure, place: u32, verdict: u16) {
         self.ring.cell(self.released.wrapping_add(place)).verdict.store(verdict, Ordering::Relaxed);
     }
 

@@ -1,8 +1,10 @@
 //! The firmware: commands in, answers out. A refused command changes nothing.
 
 mod queues;
+mod shared;
+mod states;
 
-use umlx5_hw::caps::{GENERAL_PAGE, HOST_PAGE, PAGE_BYTES};
+use umlx5_hw::caps::{GENERAL_PAGE, HOST_PAGE, PAGE_BYTES, PortContext};
 use umlx5_hw::command::{Command, CreateMkeyIn, ObjectIn, ObjectOut, QueryPortIn, Status};
 use umlx5_hw::layout::Layout;
 use umlx5_hw::mkey::{AccessMode, OCTOWORD};
@@ -10,8 +12,8 @@ use umlx5_hw::qp::QpState;
 use umlx5_hw::{Mkey, Pdn};
 use zerocopy::IntoBytes;
 
+use crate::UmrFault;
 use crate::engine::Engine;
-use crate::{UmrFault, model};
 
 /// Numbers have 24 bits, and the highest means "none".
 const NUMBERS: u32 = 0xff_ffff;
@@ -41,6 +43,8 @@ pub enum Refusal {
     Placement(&'static str),
     #[error("it does not apply to a queue pair in state {0:?}")]
     State(QpState),
+    #[error("no device memory has been allocated at {0:#x}, or not that much")]
+    NoDeviceMemory(usize),
     #[error("the key is impossible: {0}")]
     Key(#[from] UmrFault),
     #[error(transparent)]
@@ -53,7 +57,7 @@ impl Refusal {
             Self::Opcode => Status::BAD_OPCODE,
             Self::ShortInput { .. } => Status::BAD_INPUT_LENGTH,
             Self::ShortOutput { .. } => Status::BAD_OUTPUT_LENGTH,
-            Self::Unknown(..) => Status::BAD_RESOURCE,
+            Self::Unknown(..) | Self::NoDeviceMemory(_) => Status::BAD_RESOURCE,
             Self::Busy(..) => Status::RESOURCE_BUSY,
             Self::Exhausted(..) | Self::Fabric(_) => Status::LIMIT_EXCEEDED,
             Self::State(_) => Status::BAD_QP_STATE,
@@ -111,6 +115,11 @@ pub(crate) struct Numbers {
 }
 
 impl Numbers {
+    /// Numbers that other members' are unlikely to meet, below those of named XRC domains.
+    pub(crate) fn apart_from_others(member: &umlx5_fabric::Member) -> Self {
+        Self { last: u32::try_from(member.id().slot() << 12).unwrap_or(0), ..Self::default() }
+    }
+
     fn allocate(&mut self, objects: &'static str, log_limit: u8) -> Result<u32, Refusal> {
         one_more(objects, self.taken.len(), log_limit)?;
         let number = next_free(&mut self.last, |number| self.taken.contains(&number));
@@ -138,6 +147,9 @@ impl Engine {
             Command::ALLOC_UAR => {
                 self.doorbell_pages.allocate("doorbell pages", LOG_MAX_DOORBELL_PAGES)?
             }
+            Command::ALLOC_XRCD => self.xrc_domains.allocate("XRC domains", caps.log_max_xrcd())?,
+            Command::CREATE_SRQ => self.create_srq(input, false)?,
+            Command::CREATE_XRC_SRQ => self.create_srq(input, true)?,
             Command::CREATE_MKEY => self.create_key(input)?,
             Command::CREATE_CQ => self.create_cq(input)?.0,
             Command::CREATE_QP => self.create_qp(input)?.0,
@@ -156,7 +168,7 @@ impl Engine {
         let number = head.number();
         match head.command() {
             Command::QUERY_HCA_CAP => self.query_capabilities(head.op_mod(), output),
-            Command::QUERY_HCA_VPORT_CONTEXT => query_port(input, output),
+            Command::QUERY_HCA_VPORT_CONTEXT => query_port(&self.core.port, input, output),
             Command::DEALLOC_PD => self.domains.free("protection domain", number),
             Command::DEALLOC_UAR => self.doorbell_pages.free("doorbell page", number),
             Command::DESTROY_MKEY if self.core.keys.destroy(number) => Ok(()),
@@ -169,9 +181,20 @@ impl Engine {
             Command::TO_RESET_QP => self.stop_qp(number, QpState::RESET),
             Command::RST2INIT_QP | Command::INIT2INIT_QP => self.modify_qp(input, QpState::INIT),
             Command::INIT2RTR_QP => self.modify_qp(input, QpState::READY_TO_RECEIVE),
-            Command::RTR2RTS_QP | Command::RTS2RTS_QP => {
-                self.modify_qp(input, QpState::READY_TO_SEND)
-            }
+            Command::RTR2RTS_QP
+            | Command::RTS2RTS_QP
+            | Command::SQD2RTS_QP
+            | Command::SQERR2RTS_QP => self.modify_qp(input, QpState::READY_TO_SEND),
+            Command::RTS2SQD_QP | Command::SQD2SQD_QP => self.modify_qp(input, QpState::DRAINED),
+            Command::MODIFY_CQ => self.modify_cq(input),
+            Command::DEALLOC_XRCD => self.xrc_domains.free("XRC domain", number),
+            Command::DESTROY_SRQ | Command::DESTROY_XRC_SRQ => self.destroy_srq(number),
+            Command::QUERY_SRQ | Command::QUERY_XRC_SRQ => self.query_srq(number, output),
+            Command::ARM_RQ | Command::ARM_XRC_SRQ => self.arm_srq(parse(input)?.0),
+            Command::ATTACH_TO_MCG => self.attach(parse(input)?.0),
+            Command::DETACH_FROM_MCG => self.detach(parse(input)?.0),
+            Command::ALLOC_MEMIC => self.allocate_memory(parse(input)?.0, output),
+            Command::DEALLOC_MEMIC => self.free_memory(parse(input)?.0),
             _ => Err(Refusal::Opcode),
         }
     }
@@ -201,7 +224,15 @@ impl Engine {
             rest.get(..table_bytes).ok_or(Refusal::ShortInput { found: input.len(), needed })?;
 
         self.check_domain(context.pd())?;
-        unless(context.access_mode_high() != 0, "keys of device memory")?;
+        if context.is_in_device_memory() {
+            unless(
+                context.umr_enabled() || context.length64(),
+                "rewriting a key of device memory",
+            )?;
+            self.check_device_memory(context.start(), context.length())?;
+        } else {
+            unless(context.access_mode_high() != 0, "this access mode")?;
+        }
         unless(context.signature_enabled(), "signature keys")?;
         unless(request.umem_valid(), "memory pinned by handle")?;
         if context.access_mode() == AccessMode::KLM {
@@ -216,12 +247,11 @@ impl Engine {
     }
 }
 
-fn query_port(input: &[u8], output: &mut [u8]) -> Result<(), Refusal> {
+fn query_port(context: &PortContext, input: &[u8], output: &mut [u8]) -> Result<(), Refusal> {
     let port = parse::<QueryPortIn>(input)?.0.port();
     // A card with one port takes zero for it.
     at_most("the port", port, 1_u8)?;
-    let context = model::port();
-    let answer = room(output, size_of::<ObjectOut>() + size_of_val(&context))?;
+    let answer = room(output, size_of::<ObjectOut>() + size_of_val(context))?;
     answer[size_of::<ObjectOut>()..].copy_from_slice(context.as_bytes());
     Ok(())
 }

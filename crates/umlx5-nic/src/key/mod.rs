@@ -37,6 +37,8 @@ struct Key {
     /// It was enabled with an empty table, so its pages are not pinned and come by page faults.
     on_demand: bool,
     page_shift: u8,
+    /// For a key of device memory: where its bytes start.
+    device_address: Option<usize>,
     /// The octowords of table that it can hold.
     capacity: usize,
     table: Table,
@@ -74,7 +76,8 @@ impl Keys {
 
     /// Makes a key, with the start of its table, and returns its index.
     pub(crate) fn create(&mut self, context: &MkeyContext, table: &[u8]) -> Result<u32, Refusal> {
-        let mode = context.access_mode();
+        let device_address = context.is_in_device_memory().then(|| context.start());
+        let mode = if device_address.is_some() { AccessMode::PA } else { context.access_mode() };
         let capacity = context.table_octowords().next_multiple_of(TABLE_ALIGN / OCTOWORD);
         let length = if context.length64() { usize::MAX } else { context.length() };
         let mut key = Key {
@@ -83,7 +86,7 @@ impl Keys {
                 pd: context.pd(),
                 qpn: context.qpn(),
                 rights: context.rights(),
-                start: context.start(),
+                start: if device_address.is_some() { 0 } else { context.start() },
                 length,
             },
             free: context.free(),
@@ -92,6 +95,7 @@ impl Keys {
             remote_invalidate: context.remote_invalidate(),
             on_demand: false,
             page_shift: context.page_shift(),
+            device_address,
             capacity,
             table: Table::default(),
             span: 0..0,
@@ -202,6 +206,11 @@ impl Key {
     fn survey(&mut self, can_page: bool) {
         match self.mode {
             _ if self.on_demand => {}
+            AccessMode::PA => {
+                if let Some(first) = self.device_address {
+                    (self.span, self.flat) = (first..first + self.grant.length, true);
+                }
+            }
             AccessMode::MTT | AccessMode::KSM if can_page && self.table.page(0) == 0 => {
                 self.on_demand = true;
                 self.table.make_sparse();

@@ -59,6 +59,10 @@ impl Pieces {
         }
     }
 
+    pub(crate) fn prepend(&mut self, piece: Piece) {
+        self.0.insert(0, piece);
+    }
+
     #[inline]
     pub(crate) fn as_slice(&self) -> &[Piece] {
         &self.0

@@ -11,7 +11,7 @@ use umlx5_fabric::{
     Arrival, Claim, Direction, Lookout, Member, MemberId, Notice, Refused, Space, Spot, Target,
 };
 use umlx5_hw::mkey::Rights;
-use umlx5_hw::qp::QpContext;
+use umlx5_hw::qp::{QpContext, Service};
 use umlx5_hw::wqe::Opcode;
 use umlx5_hw::{Mkey, Pdn, Qpn};
 
@@ -25,30 +25,34 @@ use crate::qp::Qp;
 
 /// What peers are told of a queue pair that can receive.
 pub(crate) struct QpNotice {
+    service: Service,
     remote_qpn: Qpn,
     first_sequence: u32,
     pd: Pdn,
-    rights: Rights,
+    pub(super) rights: Rights,
+    pub(super) min_rnr_timer: u8,
+    pub(super) xrcd: u32,
 }
 
 impl QpNotice {
     pub(crate) fn of(context: &QpContext) -> Self {
-        let mut rights = Rights::empty();
-        rights.set(Rights::REMOTE_READ, context.remote_read());
-        rights.set(Rights::REMOTE_WRITE, context.remote_write());
         Self {
+            service: context.service(),
             remote_qpn: context.remote_qpn(),
             first_sequence: context.receive_psn(),
             pd: context.pd(),
-            rights,
+            rights: context.remote_rights(),
+            min_rnr_timer: context.min_rnr_timer(),
+            xrcd: context.xrcd(),
         }
     }
 
     pub(crate) fn encode(&self) -> Notice {
+        let small = u32::from_le_bytes([self.rights.bits(), self.service.0, self.min_rnr_timer, 0]);
         [
             join(self.remote_qpn.0, self.first_sequence),
-            join(self.pd.0, self.rights.bits().into()),
-            0,
+            join(self.pd.0, small),
+            self.xrcd.into(),
             0,
             0,
             0,
@@ -58,9 +62,21 @@ impl QpNotice {
 
     #[inline]
     fn decode(notice: Notice) -> Self {
-        let ((remote_qpn, first_sequence), (pd, rights)) = (halves(notice[0]), halves(notice[1]));
-        let rights = Rights::from_bits_truncate(rights.to_le_bytes()[0]);
-        Self { remote_qpn: Qpn(remote_qpn), first_sequence, pd: Pdn(pd), rights }
+        let ((remote_qpn, first_sequence), (pd, small)) = (halves(notice[0]), halves(notice[1]));
+        let [rights, service, min_rnr_timer, _] = small.to_le_bytes();
+        Self {
+            service: Service(service),
+            remote_qpn: Qpn(remote_qpn),
+            first_sequence,
+            pd: Pdn(pd),
+            rights: Rights::from_bits_truncate(rights),
+            min_rnr_timer,
+            xrcd: halves(notice[2]).0,
+        }
+    }
+
+    pub(super) fn is_connected_to(&self, qpn: Qpn) -> bool {
+        self.remote_qpn == qpn
     }
 
     #[inline]
@@ -68,6 +84,7 @@ impl QpNotice {
         // A local right is used only at the peer's own invitation.
         let invited = (Rights::LOCAL_READ | Rights::LOCAL_WRITE).contains(need);
         self.remote_qpn == ours.number
+            && self.service == ours.context.service()
             && (invited
                 || self.first_sequence == ours.context.send_psn() && self.rights.contains(need))
     }
@@ -76,6 +93,7 @@ impl QpNotice {
 /// This card's view of the notices of all members.
 pub(crate) struct Lookouts {
     pub(crate) queue_pairs: Lookout,
+    pub(crate) shared_queues: Lookout,
     keys: Lookout,
 }
 
@@ -83,13 +101,22 @@ impl Lookouts {
     pub(crate) fn new(member: &Member) -> Self {
         Self {
             queue_pairs: Lookout::new(member, Space::QueuePairs),
+            shared_queues: Lookout::new(member, Space::SharedQueues),
             keys: Lookout::new(member, Space::Keys),
         }
     }
 
     pub(crate) fn forget(&mut self, member: MemberId) {
         self.queue_pairs.forget(member);
+        self.shared_queues.forget(member);
         self.keys.forget(member);
+    }
+
+    /// The notice of a queue pair, whichever member has it.
+    pub(super) fn queue_pair_anywhere(&mut self, qpn: Qpn) -> Option<QpNotice> {
+        let lookout = &mut self.queue_pairs;
+        let owner = lookout.last_owner_of(qpn.0).or_else(|| lookout.owner_of(qpn.0).ok()?)?;
+        Some(QpNotice::decode(lookout.read(owner, qpn.0)?.notice))
     }
 }
 
@@ -222,7 +249,7 @@ impl Engine {
     fn rescue_one(&mut self, index: usize, sent: &Sent, payload: Piece) -> Result<(), Refused> {
         let qp = self.qps.get(sent.packet.from.0).ok_or(Refused)?;
         let (packet, scratch) = (&sent.packet, &mut self.scratch);
-        if !packet.opcode.is_plain_copy() {
+        if !packet.opcode.is_plain_copy() || packet.service == Service::XRC {
             return Err(Refused);
         } else if packet.opcode == Opcode::WRITE && packet.manner == Manner::Carrying {
             scratch.pieces.clear();

@@ -1,4 +1,4 @@
-//! The reliable connected transport.
+//! The transports. This describes the connected ones; [`datagram`] and [`xrc`] have the rest.
 //!
 //! A request travels in one of two ways. As packets on a link, it is carried out by the peer's engine
 //! ([`requester`], [`responder`], [`replies`]). A lone write or read is instead copied straight into
@@ -6,6 +6,7 @@
 //! way is taken only while the queue pair has nothing on the link, which keeps everything in order.
 //! A stream of large messages may go half each way ([`split`]).
 
+mod datagram;
 mod direct;
 mod pace;
 mod packet;
@@ -17,7 +18,9 @@ mod retry;
 mod split;
 mod trials;
 mod wqe;
+mod xrc;
 
+pub use datagram::Steering;
 pub(crate) use direct::{Lookouts, QpNotice};
 pub(crate) use pace::Pace;
 pub(crate) use packet::{halves, join};

@@ -7,6 +7,7 @@
 use umlx5_fabric::{Header, MAX_PAYLOAD};
 use umlx5_hw::cq::Syndrome;
 use umlx5_hw::mkey::Rights;
+use umlx5_hw::qp::Service;
 use umlx5_hw::wqe::Opcode;
 use umlx5_hw::{Mkey, PAGE_SIZE, Qpn};
 
@@ -24,9 +25,10 @@ pub(crate) fn halves(word: u64) -> (u32, u32) {
 }
 
 /// How a packet moves its part of a message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Manner {
     /// The bytes travel in it, or in its reply.
+    #[default]
     Carrying,
     /// It moves nothing, and its reply says where the send will land.
     Asking,
@@ -34,9 +36,15 @@ pub(super) enum Manner {
     Lending,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The default is a packet for nobody.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Packet {
     pub(super) opcode: Opcode,
+    pub(super) service: Service,
+    /// It is the first of its message.
+    pub(super) first: bool,
+    /// Its sender has no other unanswered, so it cannot be one that follows a gap.
+    pub(super) opening: bool,
     pub(super) manner: Manner,
     pub(super) solicited: bool,
     pub(super) to: Qpn,
@@ -45,9 +53,12 @@ pub(super) struct Packet {
     /// The bytes of the message from this packet on. The first packet thus tells them all.
     pub(super) remaining: usize,
     pub(super) immediate: u32,
+    /// For a datagram, its Q_Key.
     pub(super) key: Mkey,
-    /// The I/O address of this packet's first byte.
+    /// The I/O address of this packet's first byte. A datagram keeps what it has of a path here.
     pub(super) address: usize,
+    /// For XRC.
+    pub(super) shared_queue: u32,
 }
 
 impl Packet {
@@ -80,22 +91,28 @@ impl Packet {
 
     #[inline]
     pub(super) fn encode(&self) -> Header {
-        [
-            join(
-                self.to.0 << 8 | u32::from(self.opcode.0),
-                self.from.0 << 8 | (self.manner as u32) << 1 | u32::from(self.solicited),
-            ),
+        let flags = u32::from(self.opening) << 4
+            | u32::from(self.first) << 3
+            | (self.manner as u32) << 1
+            | u32::from(self.solicited);
+        let words = [
+            join(self.to.0 << 8 | u32::from(self.opcode.0), self.from.0 << 8 | flags),
             u64::from(self.sequence) | (self.remaining as u64) << 32,
             join(self.immediate, self.key.0),
             self.address as u64,
-        ]
+        ];
+        (words, self.shared_queue << 8 | u32::from(self.service.0))
     }
 
     #[inline]
-    pub(super) fn decode(header: Header) -> Self {
+    pub(super) fn decode((header, tail): Header) -> Self {
         let [(to, from), (sequence, remaining), (immediate, key), _] = header.map(halves);
         Self {
             opcode: Opcode(to.to_le_bytes()[0]),
+            service: Service(tail.to_le_bytes()[0]),
+            shared_queue: tail >> 8,
+            first: from >> 3 & 1 != 0,
+            opening: from >> 4 & 1 != 0,
             manner: match from >> 1 & 3 {
                 0 => Manner::Carrying,
                 1 => Manner::Asking,
@@ -131,7 +148,7 @@ pub(super) enum Verdict {
 
 impl Verdict {
     #[inline]
-    pub(super) fn encode(self) -> u32 {
+    pub(super) fn encode(self) -> u16 {
         let (kind, detail) = match self {
             Self::Done => (0, 0),
             Self::Dropped => (1, 0),
@@ -140,15 +157,15 @@ impl Verdict {
             Self::Rescued => (4, 0),
             Self::Declined => (5, 0),
         };
-        u32::from_le_bytes([kind, detail, 0, 0])
+        u16::from_le_bytes([kind, detail])
     }
 
     #[inline]
-    pub(super) fn decode(word: u32) -> Self {
+    pub(super) fn decode(word: u16) -> Self {
         match word.to_le_bytes() {
             [0, ..] => Self::Done,
-            [2, timer, ..] => Self::NotReady(timer),
-            [3, syndrome, ..] => Self::Refused(Syndrome(syndrome)),
+            [2, timer] => Self::NotReady(timer),
+            [3, syndrome] => Self::Refused(Syndrome(syndrome)),
             [4, ..] => Self::Rescued,
             [5, ..] => Self::Declined,
             _ => Self::Dropped,
@@ -165,6 +182,10 @@ mod tests {
         let packet = Packet {
             opcode: Opcode::WRITE_IMMEDIATE,
             manner: Manner::Lending,
+            service: Service::XRC,
+            first: false,
+            opening: true,
+            shared_queue: 0xab_cdef,
             solicited: true,
             to: Qpn(0xff_fffe),
             from: Qpn(0x80_0001),

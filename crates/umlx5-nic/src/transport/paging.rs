@@ -11,6 +11,8 @@ use crate::{Fault, KeyFault, Refusal};
 pub(super) enum Side {
     Requester = 0,
     Responder = 1,
+    /// The number is that of a shared receive queue.
+    SharedQueue = 2,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -54,11 +56,13 @@ impl Paging {
 impl Engine {
     pub(crate) fn resume(&mut self, request: &ResumeIn) -> Result<(), Refusal> {
         let qpn = request.qpn();
-        let qp = self.qps.get_mut(qpn.0).ok_or(Refusal::Unknown("queue pair", qpn.0))?;
-        let paging = match request.token() {
-            token if token == Side::Requester as u32 => &mut qp.send.state.paging,
-            _ => &mut qp.receive.state.paging,
+        let (token, qp) = (request.token(), self.qps.get_mut(qpn.0));
+        let paging = match token {
+            _ if token == Side::Requester as u32 => qp.map(|qp| &mut qp.send.state.paging),
+            _ if token == Side::Responder as u32 => qp.map(|qp| &mut qp.receive.state.paging),
+            _ => self.core.srqs.get_mut(qpn.0).map(|srq| &mut srq.paging),
         };
+        let paging = paging.ok_or(Refusal::Unknown("queue", qpn.0))?;
         if !paging.is_waiting() {
             return Err(Refusal::Unknown("page fault", request.token()));
         }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use umlx5_fabric::Payload;
 use umlx5_hw::Qpn;
+use umlx5_hw::qp::Service;
 
 use super::packet::{Manner, Packet, Verdict};
 use super::retry::Setback;
@@ -30,6 +31,18 @@ pub(crate) struct Sent {
 impl Sent {
     /// No queue pair is ever in this attempt while it can send.
     pub(super) const SETTLED: u64 = u64::MAX;
+
+    /// For a packet whose fate is nobody's concern.
+    #[inline]
+    pub(super) fn unawaited(packet: Packet) -> Self {
+        Self {
+            packet,
+            attempt: Self::SETTLED,
+            position: Position::default(),
+            blocks: 0,
+            signalled: false,
+        }
+    }
 
     /// How long a responder may need for it, at 4 GB/s.
     pub(crate) fn copying_time(&self) -> Duration {
@@ -72,6 +85,7 @@ impl Engine {
                         self.set_back(sent.packet.from, sent.position, Setback::Declined);
                     }
                     Verdict::Done => self.acknowledged(&sent),
+                    _ if sent.packet.service == Service::UC => self.acknowledged(&sent),
                     Verdict::Dropped | Verdict::Rescued => self.lost(&sent),
                     Verdict::NotReady(code) => {
                         self.set_back(sent.packet.from, sent.position, Setback::NotReady(code))
@@ -153,8 +167,10 @@ impl Engine {
 
     /// Treats a packet as a wire would that had lost it.
     pub(crate) fn lost(&mut self, sent: &Sent) {
-        if self.is_awaited(sent) {
-            self.set_back(sent.packet.from, sent.position, Setback::Unanswered);
+        match sent.packet.service {
+            _ if !self.is_awaited(sent) => {}
+            Service::UC => self.acknowledged(sent),
+            _ => self.set_back(sent.packet.from, sent.position, Setback::Unanswered),
         }
     }
 

@@ -5,7 +5,7 @@ use std::time::Instant;
 use umlx5_fabric::MAX_PAYLOAD;
 use umlx5_hw::qp::{QpState, Service};
 use umlx5_hw::wqe::{Opcode, SendFlags};
-use umlx5_hw::{Mkey, Qpn};
+use umlx5_hw::{Event, Mkey, Qpn};
 
 use super::direct::{Errand, Reach};
 use super::pace::{MAX_DIRECT, Signs};
@@ -45,9 +45,9 @@ impl Engine {
         let Some(qp) = self.qps.get_mut(qpn.0) else { return };
         let send = &qp.send.state;
         match qp.context.state() {
-            QpState::READY_TO_SEND
+            QpState::READY_TO_SEND | QpState::DRAINING
                 if !(send.queued || send.retry.is_waiting() || send.paging.is_waiting()) => {}
-            QpState::ERROR => return qp.flush(&mut self.core.reports),
+            QpState::ERROR | QpState::SEND_ERROR => return qp.flush(&mut self.core.reports),
             _ => return,
         }
         let mut requester =
@@ -84,7 +84,11 @@ pub(super) struct Requester<'a> {
 impl Requester<'_> {
     #[inline]
     fn run(&mut self, scratch: &mut Scratch) -> Result<Stop, Fault> {
+        let draining = self.qp.context.state() == QpState::DRAINING;
         while self.qp.posted_from(self.qp.send.state.next.wqe) != 0 {
+            if draining && self.qp.send.state.next.offset == 0 && self.qp.send.state.rewound == 0 {
+                break;
+            }
             match self.step(scratch) {
                 Ok(None) => {}
                 Ok(Some(stop)) => return Ok(stop),
@@ -99,7 +103,20 @@ impl Requester<'_> {
                 }
             }
         }
-        Ok(Stop::Idle)
+        Ok(if draining { self.end_drain() } else { Stop::Idle })
+    }
+
+    /// Every message that had begun has been sent.
+    #[cold]
+    fn end_drain(&mut self) -> Stop {
+        if self.qp.send.state.in_flight != 0 {
+            return Stop::Stalled;
+        }
+        self.qp.context = self.qp.context.with_state(QpState::DRAINED);
+        if self.qp.send.state.reports_drain {
+            self.core.reports.events.push(Event::Drained(self.qp.number));
+        }
+        Stop::Idle
     }
 
     /// Carries out a local WQE, or the next part of a message.
@@ -113,23 +130,23 @@ impl Requester<'_> {
         {
             return Ok(Some(Stop::Stalled));
         }
-        match opcode {
+        let carried = match opcode {
             Opcode::NOP | Opcode::UMR => {
                 return self.run_local(&wqe, &mut scratch.pieces, &mut scratch.table);
             }
-            _ if self.qp.context.service() != Service::RC => {
-                return Err(WqeFault::Opcode(opcode).into());
-            }
-            Opcode::SEND
-            | Opcode::SEND_IMMEDIATE
-            | Opcode::SEND_INVALIDATE
-            | Opcode::WRITE
-            | Opcode::WRITE_IMMEDIATE
-            | Opcode::READ => {}
-            _ if opcode.is_atomic() && self.core.caps.general.atomic() => {}
-            _ => return Err(WqeFault::Opcode(opcode).into()),
+            _ if wqe.service == Service::REG_UMR => false,
+            Opcode::SEND | Opcode::SEND_IMMEDIATE => true,
+            Opcode::WRITE | Opcode::WRITE_IMMEDIATE => !wqe.service.is_datagram(),
+            Opcode::SEND_INVALIDATE | Opcode::READ => wqe.service.is_reliable(),
+            _ => opcode.is_atomic() && wqe.service.is_reliable() && self.core.caps.general.atomic(),
+        };
+        if !carried {
+            Err(WqeFault::Opcode(opcode).into())
+        } else if wqe.service.is_datagram() {
+            self.send_datagram(&wqe, &mut scratch.pieces)
+        } else {
+            self.transmit(&wqe, &mut scratch.pieces)
         }
-        self.transmit(&wqe, &mut scratch.pieces)
     }
 
     /// An unsignalled, unfenced UMR overtakes packets in flight, so that registering the next
@@ -158,7 +175,7 @@ impl Requester<'_> {
 
     /// Ends a WQE that needs no reply.
     #[inline]
-    fn finish_here(&mut self, wqe: &Wqe<'_>, length: usize) {
+    pub(super) fn finish_here(&mut self, wqe: &Wqe<'_>, length: usize) {
         if wqe.control.flags().contains(SendFlags::SIGNALLED) {
             self.qp.complete_send(
                 wqe.control.index(),
@@ -185,6 +202,10 @@ impl Requester<'_> {
         }
         let packet = Packet {
             opcode,
+            service: wqe.service,
+            first: next.offset == 0,
+            opening: self.qp.send.state.in_flight == 0,
+            shared_queue: wqe.shared_queue(),
             manner: Manner::Carrying,
             solicited: wqe.control.flags().contains(SendFlags::SOLICITED),
             to: self.qp.context.remote_qpn(),
@@ -202,21 +223,29 @@ impl Requester<'_> {
         // A read's memory is found now too, so that it is paged in before the reply comes.
         message.local.locate(next.offset, packet.length(), &self.core.keys, access, pieces)?;
 
-        let Some(index) = self.neighbours.route(self.qp, self.core)? else {
-            return Ok(Some(if self.qp.send.state.in_flight == 0 {
-                Stop::Unreachable
-            } else {
-                Stop::Stalled
-            }));
+        let route = match wqe.service {
+            Service::XRC => self.route_xrc(packet.shared_queue)?,
+            _ => self.neighbours.route(self.qp, self.core)?,
         };
         let in_flight = self.qp.send.state.in_flight;
+        let index = match route {
+            Some(index) => index,
+            None if in_flight != 0 => return Ok(Some(Stop::Stalled)),
+            None if wqe.service.is_reliable() => return Ok(Some(Stop::Unreachable)),
+            None => {
+                self.finish_here(wqe, message.length);
+                return Ok(None);
+            }
+        };
         if opcode.is_plain_copy()
             && in_flight == 0
+            && wqe.service != Service::XRC
             && let Some(step) = self.try_direct(index, wqe, message, packet, pieces)
         {
             return step;
         }
         if packet.remaining >= MIN_SPLIT
+            && wqe.service == Service::RC
             && let Some(step) = self.split(index, wqe, message, packet, pieces)
         {
             return step;
@@ -226,6 +255,31 @@ impl Requester<'_> {
             pieces.push(Piece::of(message.operands));
         }
         self.send_packet(index, wqe, packet, pieces)
+    }
+
+    /// The neighbour that has the shared queue, or else the one whose target will refuse it. Replies
+    /// come in order only on one link, so there is none while another's are awaited.
+    #[inline(never)]
+    fn route_xrc(&mut self, shared_queue: u32) -> Result<Option<usize>, Fault> {
+        let last = self.qp.send.state.route;
+        let (path, to) = (self.qp.context.path(), self.qp.context.remote_qpn());
+        let gid = path.global().then(|| path.remote_gid());
+        let mut route = self.neighbours.owner(self.qp, self.core, to, path.remote_lid(), gid)?;
+        if let Some(target) = route {
+            let lookout = &mut self.core.lookouts.shared_queues;
+            let holder =
+                self.neighbours.holder(self.qp, lookout, shared_queue, &self.core.member)?;
+            let same_card =
+                |&index: &usize| self.neighbours[index].device == self.neighbours[target].device;
+            route = holder.filter(same_card).or(route);
+        }
+        let send = &mut self.qp.send.state;
+        let new = route.map(|index| (index, self.neighbours[index].peer.id()));
+        send.route = if send.in_flight == 0 { new } else { last };
+        last.into_iter()
+            .filter(|_| new != last)
+            .for_each(|(index, _)| self.neighbours.announce(index));
+        Ok(route.filter(|_| send.route == new))
     }
 
     /// Copies the rest of a write or read, or returns `None` if the link is to carry `packet`.
@@ -289,6 +343,7 @@ impl Requester<'_> {
         let send = &mut self.qp.send.state;
         send.retry.succeeded();
         send.next.offset += length;
+        self.neighbours[index].count(&self.core.member, wqe.control.opcode(), length);
         if send.next.offset < message.length {
             return Some(Stop::Yielded);
         }
@@ -339,6 +394,7 @@ impl Requester<'_> {
         if packet.is_last() {
             send.pass(wqe.blocks);
         }
+        neighbour.count(&self.core.member, packet.opcode, packet.length());
         let large = sent.position.offset + packet.remaining >= MIN_SPLIT;
         // Last, since whatever follows a store to the peer's line may have to wait for it.
         neighbour.send(packet.encode(), sent);

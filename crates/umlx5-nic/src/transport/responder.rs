@@ -5,7 +5,7 @@
 //! that is interrupted or put off is simply taken again.
 
 use umlx5_fabric::Arrival;
-use umlx5_hw::cq::{Cqe, CqeKind, Syndrome};
+use umlx5_hw::cq::{CqeKind, Syndrome};
 use umlx5_hw::mkey::Rights;
 use umlx5_hw::qp::{QpState, Service};
 use umlx5_hw::wqe::{AtomicSegment, DataSegment, Opcode};
@@ -60,6 +60,11 @@ impl Engine {
         arrival: &Arrival,
         lenient: bool,
     ) -> Option<Verdict> {
+        match packet.service {
+            Service::UD => return self.receive_datagram(index, packet, arrival),
+            Service::XRC => return self.answer_xrc(index, packet, arrival, lenient),
+            _ => {}
+        }
         let Some(qp) = self.qps.get_mut(packet.to.0).filter(|qp| expects(qp, packet)) else {
             return Some(Verdict::Dropped);
         };
@@ -67,49 +72,72 @@ impl Engine {
             return None;
         }
         let neighbour = &mut self.neighbours[index];
-        let mut responder = Responder { qp, core: &mut self.core, neighbour, packet, arrival };
-        let fault = match responder.carry_out(&mut self.scratch) {
-            Ok(Some(Verdict::Done)) => {
-                responder.advance();
-                return Some(Verdict::Done);
-            }
-            Ok(Some(Verdict::NotReady(_))) if lenient => return None,
+        let responder = Responder { qp, core: &mut self.core, neighbour, packet, arrival };
+        let fault = match responder.respond(&mut self.scratch, lenient) {
             Ok(verdict) => return verdict,
             Err(fault) => fault,
         };
         let (paging, events) = (&mut qp.receive.state.paging, &mut self.core.reports.events);
         let fault = paging.absorb(fault, packet.to, Side::Responder, events).err()?;
-        let nak = fault.nak();
-        let blame = match (&fault, nak) {
-            (Fault::ShortReceive { .. } | Fault::LocalKey(..) | Fault::LocalMemory(_), _) => {
-                Blame::Receive
-            }
-            (_, Syndrome::REMOTE_ACCESS) => Blame::Alarm(QpAlarm::Access),
-            (_, Syndrome::REMOTE_INVALID_REQUEST) => Blame::Alarm(QpAlarm::InvalidRequest),
-            _ => Blame::Alarm(QpAlarm::Fatal),
-        };
+        let (nak, blame) = (fault.nak(), blame(&fault));
+        // With nobody to tell, a request that is not permitted is simply not carried out.
+        if packet.service == Service::UC && !matches!(blame, Blame::Receive) {
+            return Some(Verdict::Dropped);
+        }
         self.fail(packet.to, blame, fault);
         Some(Verdict::Refused(nak))
     }
 }
 
-#[inline]
-fn expects(qp: &Qp, packet: &Packet) -> bool {
-    matches!(qp.context.state(), QpState::READY_TO_RECEIVE | QpState::READY_TO_SEND)
-        && qp.context.service() == Service::RC
-        && qp.context.remote_qpn() == packet.from
-        && qp.receive.state.sequence == packet.sequence
+/// What carries a responder's fault.
+pub(super) fn blame(fault: &Fault) -> Blame {
+    match (fault, fault.nak()) {
+        (Fault::ShortReceive { .. } | Fault::LocalKey(..) | Fault::LocalMemory(_), _) => {
+            Blame::Receive
+        }
+        (_, Syndrome::REMOTE_ACCESS) => Blame::Alarm(QpAlarm::Access),
+        (_, Syndrome::REMOTE_INVALID_REQUEST) => Blame::Alarm(QpAlarm::InvalidRequest),
+        _ => Blame::Alarm(QpAlarm::Fatal),
+    }
 }
 
-struct Responder<'a> {
-    qp: &'a mut Qp,
-    core: &'a mut Core,
-    neighbour: &'a mut Neighbour,
-    packet: &'a Packet,
-    arrival: &'a Arrival,
+/// An unreliable connection takes up the sequence again with each message.
+#[inline]
+fn expects(qp: &Qp, packet: &Packet) -> bool {
+    qp.can_receive()
+        && qp.context.service() == packet.service
+        && qp.context.remote_qpn() == packet.from
+        && (qp.receive.state.sequence == packet.sequence
+            || packet.service == Service::UC && packet.first)
+}
+
+pub(super) struct Responder<'a> {
+    pub(super) qp: &'a mut Qp,
+    pub(super) core: &'a mut Core,
+    pub(super) neighbour: &'a mut Neighbour,
+    pub(super) packet: &'a Packet,
+    pub(super) arrival: &'a Arrival,
 }
 
 impl Responder<'_> {
+    /// If `lenient`, a packet that finds no receive WQE is left for later.
+    #[inline(always)]
+    pub(super) fn respond(mut self, scratch: &mut Scratch, lenient: bool) -> Outcome {
+        let verdict = self.carry_out(scratch)?;
+        let waits = match verdict {
+            Some(Verdict::Done) => {
+                self.advance();
+                false
+            }
+            Some(Verdict::NotReady(_)) if self.packet.service == Service::UC => {
+                self.qp.is_worth_waiting_for(self.core)
+            }
+            Some(Verdict::NotReady(_)) => lenient,
+            _ => false,
+        };
+        Ok(verdict.filter(|_| !waits))
+    }
+
     #[inline]
     fn carry_out(&mut self, scratch: &mut Scratch) -> Outcome {
         if Verdict::decode(self.arrival.verdict) == Verdict::Rescued {
@@ -132,7 +160,7 @@ impl Responder<'_> {
     #[inline]
     fn advance(&mut self) {
         let state = &mut self.qp.receive.state;
-        state.sequence = state.sequence.wrapping_add(1);
+        state.sequence = self.packet.sequence.wrapping_add(1);
         if !std::mem::replace(&mut state.established, true)
             && self.qp.context.state() == QpState::READY_TO_RECEIVE
         {
@@ -146,12 +174,11 @@ impl Responder<'_> {
 
     #[inline]
     fn receive(&mut self, scratch: &mut Scratch) -> Outcome {
-        if !self.qp.has_receive() {
+        let Some((segments, access)) = self.qp.claim_receive(self.core) else {
             return self.not_ready();
-        }
+        };
         let (packet, length) = (self.packet, self.message_length());
-        let (list, access) =
-            (scratch.wqe.fetch_receive(self.qp), self.qp.access(Rights::LOCAL_WRITE));
+        let list = scratch.wqe.fetch_receive(&segments);
         let (landed, room) = (length - packet.remaining, list.bytes());
         if length > room {
             return Err(Fault::ShortReceive { length, room });
@@ -164,7 +191,7 @@ impl Responder<'_> {
         if let Some(key) = invalidated {
             self.core
                 .keys
-                .check_invalidation(key, access)
+                .check_invalidation(key, self.qp.access(access.need))
                 .map_err(|fault| Fault::RemoteKey(key, fault))?;
         }
         if packet.manner == Manner::Asking {
@@ -192,7 +219,7 @@ impl Responder<'_> {
     #[inline]
     fn write(&mut self, pieces: &mut Pieces) -> Outcome {
         let immediate = self.packet.opcode == Opcode::WRITE_IMMEDIATE;
-        if immediate && self.packet.is_last() && !self.qp.has_receive() {
+        if immediate && self.packet.is_last() && self.qp.claim_receive(self.core).is_none() {
             return self.not_ready();
         }
         self.locate(Rights::REMOTE_WRITE, pieces)?;
@@ -290,7 +317,8 @@ impl Responder<'_> {
     /// Every packet of a message tells how much is left, so the first tells its length.
     #[inline]
     fn message_length(&self) -> usize {
-        self.qp.receive.state.arriving.max(self.packet.remaining)
+        let begun = if self.packet.first { 0 } else { self.qp.receive.state.arriving };
+        begun.max(self.packet.remaining)
     }
 
     fn reply(&mut self, pieces: &Pieces) -> Outcome {
@@ -310,11 +338,8 @@ impl Responder<'_> {
         if !self.packet.is_last() {
             return;
         }
-        let counter = state.next;
-        state.next = counter.wrapping_add(1);
-        let immediate = if kind == CqeKind::SEND { 0 } else { self.packet.immediate };
-        let cqe: Cqe = self.qp.cqe(kind, counter).with_length(length).with_immediate(immediate);
-        let cqe = cqe.with_source_qpn(self.packet.from).with_source_lid(model::LID);
+        let (packet, source_lid) = (self.packet, model::lid(self.neighbour.device));
+        let cqe = self.qp.receive_cqe(kind, length, packet.immediate, packet.from, source_lid);
         let cqe = cqe.with_service_level(self.qp.context.path().service_level());
         self.core.reports.complete(self.qp.receive.cq, cqe, self.packet.solicited);
     }

@@ -96,6 +96,7 @@ impl Requester<'_> {
             && self.core.copy_direct(neighbour, self.qp, errand, pieces, None).is_ok()
         {
             self.qp.send.state.next.offset += length;
+            neighbour.count(&self.core.member, loan.opcode, length);
             self.count_large(index, wqe, length, remaining - length);
         }
     }

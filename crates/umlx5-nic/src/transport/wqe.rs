@@ -1,11 +1,12 @@
 //! Reading WQEs. Software can change a ring at any time, so a WQE is copied out, and only the copy
 //! is checked and used.
 
-use umlx5_hw::Mkey;
 use umlx5_hw::mkey::MAX_KLM_BYTES;
+use umlx5_hw::qp::Service;
 use umlx5_hw::wqe::{self, AtomicSegment, BLOCK, ControlSegment, DataSegment, INLINE_HEADER};
-use umlx5_hw::wqe::{MAX_SEGMENTS, RemoteSegment, SEGMENT};
-use zerocopy::FromBytes;
+use umlx5_hw::wqe::{AddressVector, MAX_SEGMENTS, RemoteSegment, SEGMENT, XrcSegment};
+use umlx5_hw::{Dma, Mkey};
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::key::{Access, Keys};
 use crate::memory::{Piece, Pieces};
@@ -28,6 +29,7 @@ impl Default for WqeBuffer {
 pub(super) struct Wqe<'a> {
     pub(super) control: &'a ControlSegment,
     pub(super) blocks: u16,
+    pub(super) service: Service,
     /// What follows the control segment.
     pub(super) body: &'a [u8],
 }
@@ -68,18 +70,16 @@ impl WqeBuffer {
         }
         let bytes = &self.0.as_flattened()[..segments * SEGMENT];
         let (control, body) = ControlSegment::ref_from_prefix(bytes).expect("it has a segment");
-        Ok(Wqe { control, blocks, body })
+        Ok(Wqe { control, blocks, service: qp.context.service(), body })
     }
 
-    /// Reads the next receive WQE, which software has posted.
+    /// Reads the data segments of a receive WQE, which software has posted.
     #[inline]
-    pub(super) fn fetch_receive(&mut self, qp: &Qp) -> List<'_> {
-        let (ring, stride) = (&qp.receive.ring, qp.context.receive_stride());
-        let start = (usize::from(qp.receive.state.next) * stride) & (ring.length() - 1);
+    pub(super) fn fetch_receive(&mut self, wqe: &Dma) -> List<'_> {
         let segments = self.0.as_flattened_mut().as_chunks_mut::<SEGMENT>().0;
         let mut count = 0;
-        while count * SEGMENT < stride {
-            let segment: DataSegment = ring.read(start + count * SEGMENT);
+        while count * SEGMENT < wqe.length() {
+            let segment: DataSegment = wqe.read(count * SEGMENT);
             if segment.key() == Mkey::END_OF_LIST {
                 break;
             }
@@ -92,12 +92,50 @@ impl WqeBuffer {
 }
 
 impl<'a> Wqe<'a> {
+    /// Splits off the segment that the transport puts before a message.
+    #[inline(always)]
+    fn split_transport(&self) -> Result<(&'a [u8], &'a [u8]), WqeFault> {
+        let is_extended = || {
+            AddressVector::ref_from_prefix(self.body).is_ok_and(|(address, _)| address.extended())
+        };
+        let length = match self.service {
+            Service::RC | Service::UC => 0,
+            Service::XRC => size_of::<XrcSegment>(),
+            _ if is_extended() => size_of::<AddressVector>(),
+            _ => SEGMENT,
+        };
+        self.body.split_at_checked(length).ok_or(WqeFault::Truncated)
+    }
+
+    /// Where a datagram goes.
+    #[inline]
+    pub(super) fn address_vector(&self) -> Result<AddressVector, WqeFault> {
+        let (bytes, mut address) = (self.split_transport()?.0, AddressVector::new());
+        match bytes.len() {
+            SEGMENT => address.as_mut_bytes()[..SEGMENT].copy_from_slice(bytes),
+            _ => address.as_mut_bytes().copy_from_slice(bytes),
+        }
+        if address.extended() == (bytes.len() == SEGMENT) {
+            Err(WqeFault::Truncated)
+        } else {
+            Ok(address)
+        }
+    }
+
+    /// The shared receive queue that an XRC request is for, and else zero.
+    #[inline]
+    pub(super) fn shared_queue(&self) -> u32 {
+        let segment =
+            XrcSegment::ref_from_prefix(self.body).ok().filter(|_| self.service == Service::XRC);
+        segment.map_or(0, |(segment, _)| segment.srq())
+    }
+
     #[inline(always)]
     pub(super) fn message(&self) -> Result<Message<'a>, WqeFault> {
-        let opcode = self.control.opcode();
+        let (opcode, (_, body)) = (self.control.opcode(), self.split_transport()?);
         let (remote, rest) = match opcode.has_remote_segment() {
-            true => RemoteSegment::ref_from_prefix(self.body).map_err(|_| WqeFault::Truncated)?,
-            false => (&const { RemoteSegment::new() }, self.body),
+            true => RemoteSegment::ref_from_prefix(body).map_err(|_| WqeFault::Truncated)?,
+            false => (&const { RemoteSegment::new() }, body),
         };
         let operand_bytes = if opcode.is_atomic() { size_of::<AtomicSegment>() } else { 0 };
         let (operands, rest) = rest.split_at_checked(operand_bytes).ok_or(WqeFault::Truncated)?;
@@ -245,13 +283,12 @@ impl<'a> List<'a> {
 #[cfg(test)]
 mod tests {
     use umlx5_hw::wqe::Opcode;
-    use zerocopy::IntoBytes;
 
     use super::*;
 
     fn length_of(opcode: Opcode, segments: &[DataSegment]) -> Result<usize, WqeFault> {
         let control = ControlSegment::new().with_opcode(opcode);
-        Wqe { control: &control, blocks: 1, body: segments.as_bytes() }
+        Wqe { control: &control, blocks: 1, service: Service::RC, body: segments.as_bytes() }
             .message()
             .map(|message| message.length)
     }

@@ -167,6 +167,9 @@ unsafe extern "C" fn thunk<const SLOT: usize>(
 unsafe fn stand_in(slot: usize, args: [usize; 6]) -> isize {
     let route = ROUTES[slot].get().expect("a route is set before its jump is written");
     let call = SystemCall { number: route.number, args };
+    if let Some(result) = map_device(&call) {
+        return result;
+    }
     // SAFETY: the caller's promise. A displaced target has the wrapper's signature.
     let result = unsafe {
         if let Some(displaced) = route.displaced {
@@ -186,6 +189,18 @@ unsafe fn stand_in(slot: usize, args: [usize; 6]) -> isize {
         reclaim_entries(&call);
     }
     result
+}
+
+/// Answers an `mmap` of the device file, if that is the device's to answer.
+fn map_device(call: &SystemCall) -> Option<isize> {
+    let (libc::SYS_mmap, [0, length, _, _, fd, offset]) = (call.number, call.args) else {
+        return None;
+    };
+    let mapped = umlx5_uverbs::mapping(int(fd), length, offset)?;
+    Some(mapped.map_or_else(
+        |errno| fail(errno.raw_os_error()),
+        |address| address.expose_provenance().cast_signed(),
+    ))
 }
 
 fn sbrk_as_brk(increment: usize) -> SystemCall {

@@ -4,7 +4,7 @@ constants! {
     object: u16 = "MLX5_IB_OBJECT_" { DEVX = 0x1000, DEVX_OBJ = 0x1001, UAR = 0x1008 }
     method: u16 = "MLX5_IB_METHOD_" {
         DEVX_OTHER = 0x1000, DEVX_OBJ_CREATE = 0x1000, DEVX_OBJ_DESTROY = 0x1001,
-        UAR_OBJ_ALLOC = 0x1000, UAR_OBJ_DESTROY = 0x1001,
+        UAR_OBJ_ALLOC = 0x1000, UAR_OBJ_DESTROY = 0x1001, PD_QUERY = 0x1000, DM_QUERY = 0x1001,
     }
     attribute: u16 = "MLX5_IB_ATTR_" {
         DEVX_OTHER_CMD_IN = 0x1000, DEVX_OTHER_CMD_OUT = 0x1001,
@@ -12,10 +12,15 @@ constants! {
         DEVX_OBJ_DESTROY_HANDLE = 0x1000,
         UAR_OBJ_ALLOC_HANDLE = 0x1000, UAR_OBJ_ALLOC_TYPE = 0x1001, UAR_OBJ_ALLOC_MMAP_OFFSET = 0x1002,
         UAR_OBJ_ALLOC_MMAP_LENGTH = 0x1003, UAR_OBJ_ALLOC_PAGE_ID = 0x1004, UAR_OBJ_DESTROY_HANDLE = 0x1000,
+        QUERY_CONTEXT_RESP_UCTX = 0x1000, QUERY_PD_HANDLE = 0x1000, QUERY_PD_RESP_PDN = 0x1001,
+        ALLOC_DM_RESP_START_OFFSET = 0x1000, ALLOC_DM_RESP_PAGE_INDEX = 0x1001, ALLOC_DM_REQ_TYPE = 0x1002,
+        QUERY_DM_REQ_HANDLE = 0x1000, QUERY_DM_RESP_START_OFFSET = 0x1001, QUERY_DM_RESP_PAGE_INDEX = 0x1002,
+        QUERY_DM_RESP_LENGTH = 0x1003,
     }
     context: u32 = "MLX5_" {
         LIB_CAP_DYN_UAR = 2, IB_ALLOC_UCTX_DEVX = 1, IB_ALLOC_UCONTEXT_RESP_MASK_MKEY_UPDATE_TAG = 1 << 5,
     }
+    mapping: u8 = "MLX5_IB_MMAP_" { CLOCK_INFO = 7, DEVICE_MEM = 8 }
     supports: u8 = "MLX5_USER_CMDS_SUPP_UHW_" { QUERY_DEVICE = 1, CREATE_AH = 2 }
     cq: u16 = "MLX5_IB_CREATE_CQ_FLAGS_" { UAR_PAGE_INDEX = 2 }
     qp: u32 = "MLX5_QP_FLAG_" { SCATTER_CQE = 1 << 1, ALLOW_SCATTER_CQE = 1 << 8, UAR_PAGE_INDEX = 1 << 10 }
@@ -27,13 +32,19 @@ structures! {
     }
     GetContextResponse = "mlx5_ib_alloc_ucontext_resp" {
         qp_tab_size: u32, _registers: [u32; 2], cache_line_size: u32, max_sq_desc_sz: u16, max_rq_desc_sz: u16,
-        max_send_wqebb: u32, max_recv_wr: u32, _max_srq_recv_wr: u32, num_ports: u16, _flow_action_flags: u16,
-        comp_mask: u32, response_length: u32, cqe_version: u8, cmds_supp_uhw: u8, _unsupported: [u8; 10],
+        max_send_wqebb: u32, max_recv_wr: u32, max_srq_recv_wr: u32, num_ports: u16, _flow_action_flags: u16,
+        comp_mask: u32, response_length: u32, cqe_version: u8, cmds_supp_uhw: u8, _eth_min_inline: u8,
+        clock_info_versions: u8, _hca_core_clock_offset: u64,
         log_uar_size: u32, num_uars_per_page: u32,
     }
     CreateCq = "mlx5_ib_create_cq" {
         buf_addr: usize, db_addr: usize, cqe_size: u32, cqe_comp_en: u8, _cqe_comp_res_format: u8, flags: u16,
         uar_page_index: u16, _reserved: [u16; 3],
+    }
+    ResizeCq = "mlx5_ib_resize_cq" { buf_addr: usize, cqe_size: u16, _reserved: [u16; 3] }
+    CreateSrq = "mlx5_ib_create_srq" { buf_addr: usize, db_addr: usize, flags: u32, _reserved: u32, uidx: u32, _rest: u32 }
+    ClockInfo = "mlx5_ib_clock_info" {
+        _updating: [u32; 2], nsec: u64, cycles: u64, _frac: u64, mult: u32, _shift: u32, mask: u64,
     }
     CreateQp = "mlx5_ib_create_qp" {
         buf_addr: usize, db_addr: usize, sq_wqe_count: u32, rq_wqe_count: u32, rq_wqe_shift: u32, flags: u32,

@@ -14,6 +14,7 @@ use zerocopy::IntoBytes;
 use super::Outcome;
 use super::device::COMPLETION_VECTORS;
 use crate::abi::uverbs::attribute::{CORE_IN, CORE_OUT, UHW_IN, UHW_OUT};
+use crate::abi::uverbs::cq::{IGNORE_OVERRUN, TIMESTAMP_COMPLETION};
 use crate::abi::{mlx5, uverbs};
 use crate::call::Call;
 use crate::context::{Context, UserCq, word};
@@ -39,13 +40,27 @@ pub(super) fn create_channel(call: &mut Call<'_>) -> Outcome {
 pub(super) fn create(context: &Context, call: &mut Call<'_>, extended: bool) -> Outcome {
     let request: uverbs::CreateCq =
         super::creation(call, extended, offset_of!(uverbs::CreateCq, comp_mask))?;
-    let layout: mlx5::CreateCq = call.input(UHW_IN)?;
     call.expect_output::<uverbs::CreateCqResponse>(CORE_OUT)?;
+    let response = make(context, call, &request, &context.alarms)?;
+    call.output(CORE_OUT, &response);
+    Ok(())
+}
+
+pub(super) fn make(
+    context: &Context,
+    call: &mut Call<'_>,
+    request: &uverbs::CreateCq,
+    alarms: &Arc<EventFile>,
+) -> Result<uverbs::CreateCqResponse, Failure> {
+    let layout: mlx5::CreateCq = call.input(UHW_IN)?;
     valid(
         request.comp_mask == 0 && request.comp_vector < COMPLETION_VECTORS,
         "the completion vector",
     )?;
-    unless(request.flags & !uverbs::cq::IGNORE_OVERRUN != 0, "timestamping completions")?;
+    unless(
+        request.flags & !(IGNORE_OVERRUN | TIMESTAMP_COMPLETION) != 0,
+        "this kind of completion queue",
+    )?;
     unless(
         layout.cqe_comp_en != 0 || layout.flags != mlx5::cq::UAR_PAGE_INDEX,
         "this format of completion",
@@ -57,50 +72,71 @@ pub(super) fn create(context: &Context, call: &mut Call<'_>, extended: bool) -> 
     };
 
     let user_handle = request.user_handle;
-    let (completions, alarms) = (channel.clone(), context.alarms.clone());
+    let (completions, file) = (channel.clone(), alarms.clone());
     let listener = Arc::new(move |event| match (event, &completions) {
         (Event::Completion(_), Some(channel)) => channel.push(user_handle, user_handle.as_bytes()),
-        (Event::CqOverrun(_), _) => raise(&alarms, user_handle, uverbs::event::CQ_ERR),
+        (Event::CqOverrun(_), _) => raise(&file, user_handle, uverbs::event::CQ_ERR),
         _ => {}
     });
     // The library counts one entry less than its ring has.
     let config = CqConfig {
         entries: request.cqe as usize + 1,
         entry_size: layout.cqe_size as usize,
-        ignore_overrun: request.flags & uverbs::cq::IGNORE_OVERRUN != 0,
+        ignore_overrun: request.flags & IGNORE_OVERRUN != 0,
+        timestamps: request.flags & TIMESTAMP_COMPLETION != 0,
     };
     let page = context.objects().page(layout.uar_page_index.into())?;
     // SAFETY: the library frees the ring and the record only once the queue is destroyed.
     let memory = unsafe { QueueMemory::foreign(layout.buf_addr, layout.db_addr) };
     let cq = Cq::new(&context.device, config, memory, &page, listener)?;
 
-    channel.iter().chain([&context.alarms]).for_each(|file| file.admit(user_handle));
+    channel.iter().chain([alarms]).for_each(|file| file.admit(user_handle));
     doorbell::hook_cq(context, user_handle);
-    let number = cq.number().0;
-    call.output(
-        CORE_OUT,
-        &uverbs::CreateCqResponse { cq_handle: number, cqe: word(cq.entries() - 1) },
-    );
-    call.output(UHW_OUT, &number);
-    context.objects().cqs.insert(number, UserCq { cq, user_handle, channel });
+    let response =
+        uverbs::CreateCqResponse { cq_handle: cq.number().0, cqe: word(cq.entries() - 1) };
+    call.output(UHW_OUT, &response.cq_handle);
+    let user = UserCq { cq, user_handle, record: layout.db_addr, channel, alarms: alarms.clone() };
+    context.objects().cqs.insert(response.cq_handle, user);
+    Ok(response)
+}
+
+pub(super) fn resize(context: &Context, call: &mut Call<'_>) -> Outcome {
+    let (request, layout): (uverbs::ResizeCq, mlx5::ResizeCq) =
+        (call.input(CORE_IN)?, call.input(UHW_IN)?);
+    call.expect_output::<u32>(CORE_OUT)?;
+    let objects = context.objects();
+    let (cq, record) = (objects.cq(request.cq_handle)?, objects.cqs[&request.cq_handle].record);
+    drop(objects);
+    valid(request.cqe != 0, "the size")?;
+    let (entries, entry_size) = (request.cqe as usize + 1, layout.cqe_size.into());
+    let config = CqConfig { entries, entry_size, ignore_overrun: false, timestamps: false };
+    // SAFETY: as when it was made.
+    cq.resize(config, unsafe { QueueMemory::foreign(layout.buf_addr, record) })?;
+    call.output(CORE_OUT, &word(cq.entries() - 1));
     Ok(())
+}
+
+pub(super) fn moderate(context: &Context, call: &mut Call<'_>) -> Outcome {
+    let uverbs::ModifyCq { cq_handle, attr_mask, attr: [count, period], .. } =
+        call.input(CORE_IN)?;
+    valid(attr_mask != 0, "an empty change")?;
+    unless(attr_mask != uverbs::moderation::MODERATE, "this change")?;
+    let cq = context.objects().cq(cq_handle)?;
+    Ok(cq.moderate(count, period)?)
 }
 
 pub(super) fn destroy(context: &Context, call: &mut Call<'_>) -> Outcome {
     let handle = call.input::<uverbs::Destroy>(CORE_IN)?.cq_handle;
     call.expect_output::<uverbs::DestroyCqResponse>(CORE_OUT)?;
     let mut objects = context.objects();
-    // Its queue pairs hold it. The other two references are the table's and this one.
-    if Arc::strong_count(&objects.cq(handle)?) > 2 {
-        return Err(Failure::Busy("completion queue"));
-    }
-    let Some(UserCq { cq, user_handle, channel }) = objects.cqs.remove(&handle) else {
+    super::unused(objects.cq(handle)?, "completion queue")?;
+    let Some(UserCq { cq, user_handle, channel, alarms, .. }) = objects.cqs.remove(&handle) else {
         return Ok(());
     };
     drop((objects, cq));
     let response = uverbs::DestroyCqResponse {
         comp_events_reported: channel.map_or(0, |channel| channel.retire(user_handle)),
-        async_events_reported: context.alarms.retire(user_handle),
+        async_events_reported: alarms.retire(user_handle),
     };
     call.output(CORE_OUT, &response);
     Ok(())

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rustix::io::Errno;
-use umlx5_driver::{Device, DoorbellPage, Pd};
+use umlx5_driver::{Cq, Device, DoorbellPage, Pd};
 use umlx5_fabric::Fabric;
 use umlx5_hw::wqe::SEGMENT;
 use umlx5_hw::{PAGE_SHIFT, PAGE_SIZE};
@@ -29,7 +29,7 @@ pub(super) const COMPLETION_VECTORS: u32 = 1;
 const MAX_GATHER: u32 = 30;
 
 fn open(fabric: &Path) -> Result<SoftDevice, Box<dyn std::error::Error>> {
-    Ok(SoftDevice::open(&Fabric::join(fabric)?, umlx5_soft::profile_from_environment()?)?)
+    Ok(SoftDevice::open(&Fabric::join(fabric)?, 0, umlx5_soft::profile_from_environment()?)?)
 }
 
 pub(super) fn get_context(fabric: &Path, call: &mut Call<'_>) -> Outcome {
@@ -53,8 +53,8 @@ pub(super) fn get_context(fabric: &Path, call: &mut Call<'_>) -> Outcome {
         }
         Errno::NODEV
     })?;
-    let caps = *soft.device.caps();
-    process::install(call.fd, Open::Device(Arc::new(Context::new(call.fd, soft, alarms))))?;
+    let description = description(&soft.device);
+    process::install(call.fd, Open::Device(Arc::new(Context::new(soft, alarms))))?;
 
     let response = uverbs::GetContextResponse {
         async_fd: async_fd.as_raw_fd(),
@@ -62,7 +62,16 @@ pub(super) fn get_context(fabric: &Path, call: &mut Call<'_>) -> Outcome {
     };
     call.output(CORE_OUT, &response);
     let _the_programs_now = async_fd.into_raw_fd();
-    let response = mlx5::GetContextResponse {
+    call.output(UHW_OUT, &description);
+    Ok(())
+}
+
+/// What libmlx5 is told of a device when it opens or imports it.
+pub(super) fn description(device: &Device) -> mlx5::GetContextResponse {
+    let caps = device.caps();
+    mlx5::GetContextResponse {
+        max_srq_recv_wr: 1 << caps.log_max_srq_sz(),
+        clock_info_versions: 1,
         qp_tab_size: 1 << caps.log_max_qp(),
         cache_line_size: 64,
         max_sq_desc_sz: caps.max_wqe_sz_sq(),
@@ -77,9 +86,7 @@ pub(super) fn get_context(fabric: &Path, call: &mut Call<'_>) -> Outcome {
         log_uar_size: PAGE_SHIFT.into(),
         num_uars_per_page: 1,
         ..Default::default()
-    };
-    call.output(UHW_OUT, &response);
-    Ok(())
+    }
 }
 
 fn device_attributes(device: &Device) -> Result<uverbs::DeviceAttributes, Failure> {
@@ -101,6 +108,7 @@ fn device_attributes(device: &Device) -> Result<uverbs::DeviceAttributes, Failur
         device_cap_flags: device::CURR_QP_STATE_MOD
             | device::SYS_IMAGE_GUID
             | device::RC_RNR_NAK_GEN
+            | if caps.xrc() { device::XRC } else { 0 }
             | if windows { window_flags } else { 0 },
         max_sge: MAX_GATHER.min(word(usize::from(caps.max_wqe_sz_rq()) / SEGMENT)),
         max_sge_rd: MAX_GATHER,
@@ -113,6 +121,14 @@ fn device_attributes(device: &Device) -> Result<uverbs::DeviceAttributes, Failur
         max_qp_init_rd_atom: 1 << caps.log_max_ra_req_qp(),
         atomic_cap: caps.atomic().into(),
         max_mw: u32::from(windows) << caps.log_max_mkey(),
+        max_mcast_grp: 1 << caps.log_max_mcg(),
+        max_mcast_qp_attach: word(caps.max_qp_mcg()),
+        max_total_mcast_qp_attach: word(caps.max_qp_mcg() << caps.log_max_mcg()),
+        // The library keeps address handles to itself.
+        max_ah: i32::MAX.cast_unsigned(),
+        max_srq: 1 << caps.log_max_srq(),
+        max_srq_wr: (1 << caps.log_max_srq_sz()) - 1,
+        max_srq_sge: word(usize::from(caps.max_wqe_sz_rq()) / SEGMENT - 1),
         max_pkeys: 1,
         local_ca_ack_delay: caps.local_ca_ack_delay(),
         phys_port_cnt: caps.num_ports(),
@@ -126,12 +142,12 @@ fn paging_attributes(device: &Device) -> uverbs::PagingAttributes {
     }
     let general =
         paging::SUPPORT | if device.pages_implicitly() { paging::SUPPORT_IMPLICIT } else { 0 };
-    let transfers =
-        paging::SUPPORT_SEND | paging::SUPPORT_RECV | paging::SUPPORT_WRITE | paging::SUPPORT_READ;
-    let connected = transfers | if device.caps().atomic() { paging::SUPPORT_ATOMIC } else { 0 };
+    let datagram = paging::SUPPORT_SEND | paging::SUPPORT_RECV | paging::SUPPORT_SRQ_RECV;
+    let atomic = if device.caps().atomic() { paging::SUPPORT_ATOMIC } else { 0 };
+    let unreliable = datagram | paging::SUPPORT_WRITE;
     uverbs::PagingAttributes {
         general_caps: general.into(),
-        per_transport_caps: [connected, 0, 0],
+        per_transport_caps: [unreliable | paging::SUPPORT_READ | atomic, unreliable, datagram],
         _reserved: 0,
     }
 }
@@ -139,11 +155,17 @@ fn paging_attributes(device: &Device) -> uverbs::PagingAttributes {
 /// The classic response is the start of the extended one.
 pub(super) fn query_device(context: &Context, call: &mut Call<'_>) -> Outcome {
     call.expect_output::<uverbs::DeviceAttributes>(CORE_OUT)?;
-    let base = device_attributes(&context.device)?;
+    let (base, odp_caps) =
+        (device_attributes(&context.device)?, paging_attributes(&context.device));
     let response = uverbs::DeviceAttributesEx {
         base,
         response_length: word(call.room(CORE_OUT).min(size_of::<uverbs::DeviceAttributesEx>())),
-        odp_caps: paging_attributes(&context.device),
+        odp_caps,
+        xrc_odp_caps: odp_caps.per_transport_caps[0] & !paging::SUPPORT_RECV,
+        timestamp_mask: i64::MAX.cast_unsigned(),
+        hca_core_clock: context.device.caps().device_frequency_khz().into(),
+        cq_moderation_caps: [u16::MAX, Cq::MAX_PERIOD, 0, 0],
+        max_dm_size: context.device.host_caps().device_memory(),
         device_cap_flags_ex: base.device_cap_flags.into(),
         ..Default::default()
     };
@@ -190,10 +212,7 @@ pub(super) fn allocate_pd(context: &Context, call: &mut Call<'_>) -> Outcome {
 pub(super) fn deallocate_pd(context: &Context, call: &mut Call<'_>) -> Outcome {
     let handle = call.input(CORE_IN)?;
     let mut objects = context.objects();
-    // Whatever is in a domain holds it. The other two references are the table's and this one.
-    if Arc::strong_count(&objects.pd(handle)?) > 2 {
-        return Err(Failure::Busy("protection domain"));
-    }
+    super::unused(objects.pd(handle)?, "protection domain")?;
     objects.pds.remove(&handle);
     Ok(())
 }

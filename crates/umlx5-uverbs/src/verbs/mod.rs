@@ -5,17 +5,21 @@
 
 mod cq;
 mod device;
+mod device_memory;
 mod devx;
+mod import;
 mod memory;
 mod qp;
+mod srq;
 
 use std::path::Path;
+use std::sync::Arc;
 
 use rustix::io::Errno;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::abi::mlx5;
-use crate::abi::uverbs::{EXTENDED, attribute, command, method, object};
+use crate::abi::uverbs::{EXTENDED, attribute, command, extended, method, object};
 use crate::call::Call;
 use crate::context::Context;
 use crate::errno::Failure;
@@ -36,6 +40,11 @@ pub(crate) fn dispatch(fabric: &Path, mut call: Call<'_>) -> Outcome {
         (_, Some(command::GET_CONTEXT)) => device::get_context(fabric, &mut call),
         (_, Some(_)) => {
             Err(Failure::Invalid("a command on a device that this process has not opened"))
+        }
+        (_, None) if (call.object, call.method) == (object::DEVICE, method::QUERY_CONTEXT) => {
+            let context = process::import(call.fd)
+                .ok_or(Failure::Unsupported("importing a device from another process"))?;
+            native(&context, &mut call)
         }
         (_, None) => Err(Failure::UnknownMethod),
     }
@@ -66,6 +75,18 @@ fn classic(context: &Context, number: u32, call: &mut Call<'_>) -> Outcome {
         (command::QUERY_QP, false) => qp::query(context, call),
         (command::MODIFY_QP, false) => qp::modify(context, call),
         (command::DESTROY_QP, false) => qp::destroy(context, call),
+        (command::OPEN_QP, false) => qp::open(context, call),
+        (command::ATTACH_MCAST, false) => qp::attach(context, call),
+        (command::DETACH_MCAST, false) => qp::detach(context, call),
+        (command::RESIZE_CQ, false) => cq::resize(context, call),
+        (extended::MODIFY_CQ, true) => cq::moderate(context, call),
+        (command::CREATE_SRQ, false) => srq::create(context, call, false),
+        (command::CREATE_XSRQ, false) => srq::create(context, call, true),
+        (command::MODIFY_SRQ, false) => srq::modify(context, call),
+        (command::QUERY_SRQ, false) => srq::query(context, call),
+        (command::DESTROY_SRQ, false) => srq::destroy(context, call),
+        (command::OPEN_XRCD, false) => srq::open_domain(context, call),
+        (command::CLOSE_XRCD, false) => srq::close_domain(context, call),
         _ => Err(Failure::Unsupported("this command")),
     }
 }
@@ -81,13 +102,30 @@ fn native(context: &Context, call: &mut Call<'_>) -> Outcome {
             context,
             call.handle(mlx5::attribute::DEVX_OBJ_DESTROY_HANDLE)?,
         ),
+        (object::DM, method::DM_ALLOC) => device_memory::allocate(context, call),
+        (object::DM, method::DM_FREE) => device_memory::free(context, call),
+        (object::DM, mlx5::method::DM_QUERY) => device_memory::query(context, call),
+        (object::MR, method::DM_MR_REG) => device_memory::register(context, call),
+        (object::DEVICE, method::QUERY_CONTEXT) => import::query_context(context, call),
+        (object::ASYNC_EVENT, method::ASYNC_EVENT_ALLOC) => import::allocate_alarms(call),
+        (object::PD, mlx5::method::PD_QUERY) => import::query_pd(context, call),
+        (object::MR, method::QUERY_MR) => import::query_region(context, call),
+        (object::CQ, method::CQ_CREATE) => import::create_cq(context, call),
+        (object::QP, method::QP_CREATE) => import::create_qp(context, call),
+        (object::SRQ, method::SRQ_CREATE) => import::create_srq(context, call),
         // These have no classic form to fall back to.
-        (object::MR, method::DM_MR_REG | method::REG_DMABUF_MR)
+        (object::MR, method::REG_DMABUF_MR)
         | (object::FLOW_ACTION | object::DM | object::COUNTERS | mlx5::object::DEVX.., _) => {
             Err(Failure::Unsupported("this method"))
         }
         _ => Err(Failure::UnknownMethod),
     }
+}
+
+/// Fails if anything was made on `object`, which holds it. The other two references are the table's
+/// and this one.
+fn unused<T>(object: Arc<T>, what: &'static str) -> Outcome {
+    if Arc::strong_count(&object) > 2 { Err(Failure::Busy(what)) } else { Ok(()) }
 }
 
 /// Reads a command that creates a queue, in its extended form. The classic one starts with the

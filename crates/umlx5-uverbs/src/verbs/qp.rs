@@ -3,9 +3,11 @@
 #![allow(unsafe_code)]
 
 use std::mem::offset_of;
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use umlx5_driver::{Attributes, Listener, Mask, Qp, QpConfig, QueueMemory};
+use rustix::io::Errno;
+use umlx5_driver::{Attributes, Listener, Mask, Qp, QpConfig, QueueMemory, Transport};
 use umlx5_hw::qp::{AddressPath, QpState};
 use umlx5_hw::wqe::SEGMENT;
 use umlx5_hw::{Event, QpAlarm, Qpn};
@@ -16,18 +18,32 @@ use crate::abi::uverbs::attribute::{CORE_IN, CORE_OUT, UHW_IN, UHW_OUT};
 use crate::abi::uverbs::{event, qp};
 use crate::abi::{mlx5, uverbs};
 use crate::call::Call;
-use crate::context::{Context, UserQp, word};
+use crate::context::{Audience, Context, UserQp, word};
 use crate::doorbell;
 use crate::errno::{Failure, unless, valid};
+use crate::event_file::EventFile;
 
-/// The numbers of these states are the card's too.
-const STATES: [u8; 5] = [qp::QPS_RESET, qp::QPS_INIT, qp::QPS_RTR, qp::QPS_RTS, qp::QPS_ERR];
+const STATES: [(u8, QpState); 7] = [
+    (qp::QPS_RESET, QpState::RESET),
+    (qp::QPS_INIT, QpState::INIT),
+    (qp::QPS_RTR, QpState::READY_TO_RECEIVE),
+    (qp::QPS_RTS, QpState::READY_TO_SEND),
+    (qp::QPS_SQD, QpState::DRAINED),
+    (qp::QPS_SQE, QpState::SEND_ERROR),
+    (qp::QPS_ERR, QpState::ERROR),
+];
+const MULTICAST_LIDS: Range<u16> = 0xc000..0xffff;
 
-fn listener(context: &Context, user_handle: usize) -> Listener {
-    let alarms = context.alarms.clone();
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn listener(audience: Audience) -> Listener {
     Arc::new(move |happened| {
         let event_type = match happened {
             Event::Established(_) => event::COMM_EST,
+            Event::Drained(_) => event::SQ_DRAINED,
+            Event::LastReceive(_) => event::QP_LAST_WQE_REACHED,
             Event::QpFailed { alarm: Some(QpAlarm::Access), .. } => event::QP_ACCESS_ERR,
             Event::QpFailed { alarm: Some(QpAlarm::InvalidRequest), .. } => event::QP_REQ_ERR,
             Event::QpFailed { alarm: Some(QpAlarm::Fatal), .. } | Event::InternalError => {
@@ -35,32 +51,74 @@ fn listener(context: &Context, user_handle: usize) -> Listener {
             }
             _ => return,
         };
-        cq::raise(&alarms, user_handle, event_type);
+        lock(&audience).iter().for_each(|(object, alarms)| cq::raise(alarms, *object, event_type));
     })
 }
 
 pub(super) fn create(context: &Context, call: &mut Call<'_>, extended: bool) -> Outcome {
-    let mut request: uverbs::CreateQp =
-        super::creation(call, extended, offset_of!(uverbs::CreateQp, comp_mask))?;
-    unless(request.qp_type != qp::QPT_RC, "any transport but reliable connected")?;
-    unless(
-        request.is_srq != 0 || request.comp_mask != 0 || request.create_flags != 0,
-        "this kind of queue pair",
-    )?;
-    let layout: mlx5::CreateQp = call.input(UHW_IN)?;
+    let request = super::creation(call, extended, offset_of!(uverbs::CreateQp, comp_mask))?;
     call.expect_output::<uverbs::CreateQpResponse>(CORE_OUT)?;
+    let response = make(context, call, request, &context.alarms)?;
+    call.output(CORE_OUT, &response);
+    Ok(())
+}
+
+pub(super) fn make(
+    context: &Context,
+    call: &mut Call<'_>,
+    mut request: uverbs::CreateQp,
+    alarms: &Arc<EventFile>,
+) -> Result<uverbs::CreateQpResponse, Failure> {
+    let unknown_flags = request.create_flags & !uverbs::create::BLOCK_MULTICAST_LOOPBACK;
+    unless(request.comp_mask != 0 || unknown_flags != 0, "this kind of queue pair")?;
+    let audience = Audience::default();
+    let listener = listener(audience.clone());
+    let qp = if request.qp_type == qp::QPT_XRC_RECV {
+        let xrcd = context.objects().xrcd(request.pd_handle)?;
+        Qp::xrc_target(&xrcd, listener)?
+    } else {
+        with_rings(context, &call.input(UHW_IN)?, &mut request, listener)?
+    };
+    call.output(UHW_OUT, &());
+    doorbell::hook_qp(context, request.user_handle);
+    Ok(admit(
+        context,
+        UserQp { qp: Arc::new(qp), request, audience, groups: Mutex::default() },
+        alarms,
+    ))
+}
+
+/// Notes in `request` how large the receive ring turned out.
+fn with_rings(
+    context: &Context,
+    layout: &mlx5::CreateQp,
+    request: &mut uverbs::CreateQp,
+    listener: Listener,
+) -> Result<Qp, Failure> {
+    let transport = match request.qp_type {
+        qp::QPT_RC => Transport::Rc,
+        qp::QPT_UC => Transport::Uc,
+        qp::QPT_UD => Transport::Ud,
+        qp::QPT_XRC_SEND => Transport::XrcInitiator,
+        _ => return Err(Failure::Unsupported("this transport")),
+    };
     // Scattering into completions is an offer that a card may decline, and this one does.
     let offers = mlx5::qp::SCATTER_CQE | mlx5::qp::ALLOW_SCATTER_CQE;
     unless(layout.flags & !offers != mlx5::qp::UAR_PAGE_INDEX, "this mlx5 option")?;
 
-    let objects = context.objects();
+    let (objects, receives) = (context.objects(), transport != Transport::XrcInitiator);
     let (pd, page) = (objects.pd(request.pd_handle)?, objects.page(layout.bfreg_index)?);
-    let (send_cq, receive_cq) =
-        (objects.cq(request.send_cq_handle)?, objects.cq(request.recv_cq_handle)?);
+    let send_cq = objects.cq(request.send_cq_handle)?;
+    let receive_cq = if receives { objects.cq(request.recv_cq_handle)? } else { send_cq.clone() };
+    let srq =
+        (receives && request.is_srq != 0).then(|| objects.srq(request.srq_handle)).transpose()?;
     drop(objects);
     let receive_stride =
         1_usize.checked_shl(layout.rq_wqe_shift).ok_or(Failure::Invalid("the receive stride"))?;
     let config = QpConfig {
+        transport,
+        srq: srq.as_ref(),
+        blocks_own_multicast: request.create_flags != 0,
         send_cq: &send_cq,
         receive_cq: &receive_cq,
         page: &page,
@@ -68,28 +126,34 @@ pub(super) fn create(context: &Context, call: &mut Call<'_>, extended: bool) -> 
         receive_entries: layout.rq_wqe_count as usize,
         receive_stride,
         user_index: layout.uidx,
-        listener: listener(context, request.user_handle),
+        listener,
+    };
+    (request.max_recv_wr, request.max_recv_sge) = match layout.rq_wqe_count {
+        0 => (0, 0),
+        count => (count, word(receive_stride / SEGMENT)),
     };
     // SAFETY: the library frees the rings and the record only once the queue pair is destroyed.
-    let qp =
-        Qp::new(&pd, config, unsafe { QueueMemory::foreign(layout.buf_addr, layout.db_addr) })?;
+    Ok(Qp::new(&pd, config, unsafe { QueueMemory::foreign(layout.buf_addr, layout.db_addr) })?)
+}
 
-    context.alarms.admit(request.user_handle);
-    doorbell::hook_qp(context, request.user_handle);
-    (request.max_recv_wr, request.max_recv_sge) =
-        (layout.rq_wqe_count, word(receive_stride / SEGMENT));
+/// Gives a queue pair a handle: its number, and above that a count of the handles that it has already.
+fn admit(context: &Context, user: UserQp, alarms: &Arc<EventFile>) -> uverbs::CreateQpResponse {
     let uverbs::CreateQp {
         max_send_wr,
         max_recv_wr,
         max_send_sge,
         max_recv_sge,
         max_inline_data,
+        user_handle,
         ..
-    } = request;
-    let qpn = qp.number().0;
-    context.objects().qps.insert(qpn, Arc::new(UserQp { qp, request }));
-    let response = uverbs::CreateQpResponse {
-        qp_handle: qpn,
+    } = user.request;
+    alarms.admit(user_handle);
+    lock(&user.audience).push((user_handle, alarms.clone()));
+    let (qpn, mut objects) = (user.qp.number().0, context.objects());
+    let qp_handle = handles(qpn).find(|handle| !objects.qps.contains_key(handle)).unwrap_or(qpn);
+    objects.qps.insert(qp_handle, Arc::new(user));
+    uverbs::CreateQpResponse {
+        qp_handle,
         qpn,
         max_send_wr,
         max_recv_wr,
@@ -97,15 +161,73 @@ pub(super) fn create(context: &Context, call: &mut Call<'_>, extended: bool) -> 
         max_recv_sge,
         max_inline_data,
         _reserved: 0,
+    }
+}
+
+fn handles(qpn: u32) -> impl ExactSizeIterator<Item = u32> {
+    (0..256).map(move |count| count << 24 | qpn)
+}
+
+/// Makes another handle on an XRC target of this open device.
+pub(super) fn open(context: &Context, call: &mut Call<'_>) -> Outcome {
+    let request: uverbs::OpenQp = call.input(CORE_IN)?;
+    call.expect_output::<uverbs::CreateQpResponse>(CORE_OUT)?;
+    valid(request.qp_type == qp::QPT_XRC_RECV, "opening this kind of queue pair")?;
+    let objects = context.objects();
+    let found = handles(request.qpn).find_map(|handle| objects.qps.get(&handle));
+    let found = found.ok_or(Failure::Unsupported("opening another device's queue pair"))?;
+    valid(found.qp.transport() == Transport::XrcTarget, "the queue pair's number")?;
+    valid(
+        objects.xrcd(found.request.pd_handle)?.number()
+            == objects.xrcd(request.pd_handle)?.number(),
+        "the XRC domain",
+    )?;
+    if Arc::strong_count(&found.qp) >= handles(0).len() {
+        return Err(Errno::NOMEM.into());
+    }
+    let request = uverbs::CreateQp {
+        user_handle: request.user_handle,
+        pd_handle: request.pd_handle,
+        ..found.request
     };
-    call.output(CORE_OUT, &response);
-    call.output(UHW_OUT, &());
+    let user = UserQp {
+        qp: found.qp.clone(),
+        request,
+        audience: found.audience.clone(),
+        groups: Mutex::default(),
+    };
+    drop(objects);
+    call.output(CORE_OUT, &admit(context, user, &context.alarms));
+    Ok(())
+}
+
+pub(super) fn attach(context: &Context, call: &mut Call<'_>) -> Outcome {
+    let uverbs::Attach { gid, qp_handle, mlid, .. } = call.input(CORE_IN)?;
+    let user = context.objects().qp(qp_handle)?;
+    valid(MULTICAST_LIDS.contains(&mlid), "the multicast LID")?;
+    let mut groups = lock(&user.groups);
+    if !groups.contains(&(gid, mlid)) {
+        user.qp.attach(gid)?;
+        groups.push((gid, mlid));
+    }
+    Ok(())
+}
+
+pub(super) fn detach(context: &Context, call: &mut Call<'_>) -> Outcome {
+    let uverbs::Attach { gid, qp_handle, mlid, .. } = call.input(CORE_IN)?;
+    let user = context.objects().qp(qp_handle)?;
+    let mut groups = lock(&user.groups);
+    valid(groups.contains(&(gid, mlid)), "leaving a group that it is not in")?;
+    groups.retain(|group| *group != (gid, mlid));
+    if groups.iter().all(|(other, _)| *other != gid) {
+        user.qp.detach(gid)?;
+    }
     Ok(())
 }
 
 fn state(number: u8, is_set: bool) -> Result<QpState, Failure> {
-    unless(is_set && number == qp::QPS_SQD, "draining a send queue")?;
-    valid(!is_set || STATES.contains(&number), "the state").map(|()| QpState(number))
+    let found = STATES.iter().find(|(known, _)| *known == number || !is_set);
+    found.map(|(_, state)| *state).ok_or(Failure::Invalid("the state"))
 }
 
 pub(super) fn modify(context: &Context, call: &mut Call<'_>) -> Outcome {
@@ -145,6 +267,9 @@ pub(super) fn modify(context: &Context, call: &mut Call<'_>) -> Outcome {
         retry_count: request.retry_cnt,
         rnr_retry: request.rnr_retry,
         min_rnr_timer: request.min_rnr_timer,
+        qkey: request.qkey,
+        reports_drain: request.en_sqd_async_notify != 0,
+        draining: false,
         migration_armed: request.path_mig_state != qp::MIG_MIGRATED,
     })?)
 }
@@ -153,6 +278,10 @@ pub(super) fn query(context: &Context, call: &mut Call<'_>) -> Outcome {
     let user = context.objects().qp(call.input::<uverbs::QueryQp>(CORE_IN)?.qp_handle)?;
     call.expect_output::<uverbs::QueryQpResponse>(CORE_OUT)?;
     let (found, made) = (user.qp.query()?, &user.request);
+    let state = STATES
+        .iter()
+        .find(|(_, state)| *state == found.state)
+        .map_or(qp::QPS_ERR, |(number, _)| *number);
     let dest = uverbs::Destination {
         dlid: found.path.remote_lid(),
         sl: found.path.service_level(),
@@ -179,8 +308,10 @@ pub(super) fn query(context: &Context, call: &mut Call<'_>) -> Outcome {
         dest_qp_num: found.remote_qpn.0,
         qp_access_flags: flags_of(found.rights),
         pkey_index: found.pkey_index,
-        qp_state: found.state.0,
-        cur_qp_state: found.state.0,
+        qp_state: state,
+        cur_qp_state: state,
+        sq_draining: found.draining.into(),
+        qkey: found.qkey,
         path_mtu: found.mtu,
         max_rd_atomic: found.reads_sent,
         max_dest_rd_atomic: found.reads_answered,
@@ -201,12 +332,14 @@ pub(super) fn destroy(context: &Context, call: &mut Call<'_>) -> Outcome {
     call.expect_output::<u32>(CORE_OUT)?;
     let mut objects = context.objects();
     // The library frees the rings next, so no other thread's command may keep the queue pair alive.
-    if Arc::strong_count(&objects.qp(handle)?) > 2 {
+    super::unused(objects.qp(handle)?, "queue pair")?;
+    if !lock(&objects.qp(handle)?.groups).is_empty() {
         return Err(Failure::Busy("queue pair"));
     }
     let Some(user) = objects.qps.remove(&handle) else { return Ok(()) };
-    let user_handle = user.request.user_handle;
+    let (user_handle, audience) = (user.request.user_handle, user.audience.clone());
     drop((objects, user));
-    call.output(CORE_OUT, &context.alarms.retire(user_handle));
+    let left = lock(&audience).extract_if(.., |(object, _)| *object == user_handle).next();
+    call.output(CORE_OUT, &left.map_or(0, |(_, alarms)| alarms.retire(user_handle)));
     Ok(())
 }

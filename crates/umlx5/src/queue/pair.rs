@@ -51,6 +51,9 @@ impl Domain {
         let (port, fate) = (device.driver.query_port(PORT)?, Arc::<Fate>::default());
         let (receive_cq, told) = (options.receive_cq.as_ref().unwrap_or(cq), fate.clone());
         let config = QpConfig {
+            transport: umlx5_driver::Transport::Rc,
+            srq: None,
+            blocks_own_multicast: false,
             send_cq: cq.on(device)?,
             receive_cq: receive_cq.on(device)?,
             page: &device.page,

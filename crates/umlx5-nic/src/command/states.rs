@@ -1,0 +1,136 @@
+//! The commands that change a queue pair's state and settings.
+
+use umlx5_hw::Qpn;
+use umlx5_hw::command::{Command, QpIn};
+use umlx5_hw::qp::{Optional, QpContext, QpState, Service};
+
+use super::{Refusal, at_most, parse, unless};
+use crate::engine::Engine;
+use crate::transport::QpNotice;
+
+/// `QpContext::mtu` for 256 and for 4096 bytes.
+const MTUS: std::ops::RangeInclusive<u8> = 1..=5;
+
+impl Engine {
+    pub(super) fn stop_qp(&mut self, number: u32, state: QpState) -> Result<(), Refusal> {
+        let current = self.find_qp(number)?.context.state();
+        current.command_to(state).ok_or(Refusal::State(current))?;
+        // What the peer has already acknowledged completes as a success, not as a flush.
+        self.collect_for(Qpn(number));
+        self.halt(Qpn(number), state);
+        self.run_send_queue(Qpn(number));
+        Ok(())
+    }
+
+    pub(super) fn modify_qp(&mut self, input: &[u8], state: QpState) -> Result<(), Refusal> {
+        let (request, _) = parse::<QpIn>(input)?;
+        let qpn = request.qpn();
+        let old = self.find_qp(qpn.0)?.context;
+        if old.state().command_to(state) != Some(request.command()) {
+            return Err(Refusal::State(old.state()));
+        }
+        unless(!Optional::all().contains(request.optional()), "changing these optional fields")?;
+        let draining = request.command() == Command::RTS2SQD_QP;
+        let context =
+            changed(old, request).with_state(if draining { QpState::DRAINING } else { state });
+        self.check_settings(&context)?;
+
+        self.hide(qpn);
+        let attempt = self.next_attempt();
+        let qp = self.find_qp(qpn.0)?;
+        qp.context = context;
+        match request.command() {
+            Command::INIT2RTR_QP => qp.receive.state.sequence = context.receive_psn(),
+            Command::RTR2RTS_QP => {
+                (qp.send.state.next.sequence, qp.send.state.attempt) =
+                    (context.send_psn(), attempt);
+            }
+            Command::SQERR2RTS_QP => qp.send.state.attempt = attempt,
+            Command::RTS2SQD_QP => qp.send.state.reports_drain = request.op_mod() != 0,
+            Command::SQD2SQD_QP => qp.send.state.route = None,
+            _ => {}
+        }
+        if state != QpState::INIT
+            && matches!(context.service(), Service::RC | Service::UC | Service::XRC)
+        {
+            self.qps.post(qpn.0, QpNotice::of(&context).encode());
+        }
+        self.run_send_queue(qpn);
+        Ok(())
+    }
+
+    fn check_settings(&self, context: &QpContext) -> Result<(), Refusal> {
+        let (caps, path) = (self.core.caps.general, context.path());
+        if !(1..=caps.num_ports()).contains(&path.port()) {
+            return Err(Refusal::Unknown("port", path.port().into()));
+        }
+        at_most("the partition key index", path.pkey_index(), 0_u8)?;
+        unless(context.remote_atomic() && !caps.atomic(), "atomic operations")?;
+        if context.state() == QpState::INIT || context.service() == Service::REG_UMR {
+            return Ok(());
+        }
+        at_most("log_msg_max", context.log_max_message(), caps.log_max_msg())?;
+        unless(!MTUS.contains(&context.mtu()), "this path MTU")?;
+        at_most(
+            "the source GID index",
+            if path.global() { path.source_gid_index() } else { 0 },
+            0_u8,
+        )?;
+        at_most("log_rra_max", context.log_reads_answered(), caps.log_max_ra_res_qp())?;
+        at_most("log_sra_max", context.log_reads_sent(), caps.log_max_ra_req_qp())
+    }
+}
+
+/// Takes from the request the fields that its command sets, and the optional ones that it selects.
+fn changed(mut context: QpContext, request: &QpIn) -> QpContext {
+    let (new, mut optional) = (request.context(), request.optional());
+    match request.command() {
+        Command::RST2INIT_QP => {
+            let rights = Optional::REMOTE_READ | Optional::REMOTE_WRITE | Optional::REMOTE_ATOMIC;
+            optional = rights | Optional::PKEY_INDEX | Optional::PORT | Optional::QKEY;
+        }
+        Command::INIT2RTR_QP => {
+            optional |= Optional::MIN_RNR_TIMER | Optional::READS_ANSWERED;
+            // A datagram names its own path.
+            optional.set(Optional::PATH, !context.service().is_datagram());
+            context = context
+                .with_mtu(new.mtu())
+                .with_log_max_message(new.log_max_message())
+                .with_remote_qpn(new.remote_qpn())
+                .with_receive_psn(new.receive_psn());
+        }
+        Command::RTR2RTS_QP => {
+            optional |= Optional::ACK_TIMEOUT
+                | Optional::RETRY_COUNT
+                | Optional::RNR_RETRY
+                | Optional::READS_SENT;
+            context = context.with_send_psn(new.send_psn());
+        }
+        _ => {}
+    }
+    optional.iter().fold(context, |context, field| match field {
+        Optional::REMOTE_READ => context.with_remote_read(new.remote_read()),
+        Optional::REMOTE_WRITE => context.with_remote_write(new.remote_write()),
+        Optional::REMOTE_ATOMIC => context.with_remote_atomic(new.remote_atomic()),
+        Optional::MIN_RNR_TIMER => context.with_min_rnr_timer(new.min_rnr_timer()),
+        Optional::QKEY => context.with_qkey(new.qkey()),
+        Optional::READS_SENT => context.with_log_reads_sent(new.log_reads_sent()),
+        Optional::READS_ANSWERED => context.with_log_reads_answered(new.log_reads_answered()),
+        Optional::RETRY_COUNT => context.with_retry_count(new.retry_count()),
+        Optional::RNR_RETRY => context.with_rnr_retry(new.rnr_retry()),
+        Optional::ACK_TIMEOUT => {
+            context.with_path(context.path().with_ack_timeout(new.path().ack_timeout()))
+        }
+        Optional::PATH => {
+            let old = context.path();
+            context.with_path(
+                new.path().with_pkey_index(old.pkey_index()).with_ack_timeout(old.ack_timeout()),
+            )
+        }
+        Optional::PKEY_INDEX => {
+            context.with_path(context.path().with_pkey_index(new.path().pkey_index()))
+        }
+        Optional::PORT => context.with_path(context.path().with_port(new.path().port())),
+        _ => context,
+    })
+}
