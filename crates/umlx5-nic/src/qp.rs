@@ -278,12 +278,12 @@ impl Engine {
         let unreliable = self.qps.get(qpn.0).is_some_and(|qp| !qp.context.service().is_reliable());
         // Without acknowledgements, a failed send need not stop what is received.
         let sends_only = unreliable && matches!(blame, Blame::Send(_));
+        let (syndrome, events) = (fault.syndrome(), &mut self.core.reports.events);
+        let alarm = if let Blame::Alarm(alarm) = blame { Some(alarm) } else { None };
+        events.push(Event::QpFailed { qpn, alarm, cause: Arc::new(fault) });
         self.halt(qpn, if sends_only { QpState::SEND_ERROR } else { QpState::ERROR });
         let Some(qp) = self.qps.get_mut(qpn.0) else { return };
         let reports = &mut self.core.reports;
-        let syndrome = fault.syndrome();
-        let alarm = if let Blame::Alarm(alarm) = blame { Some(alarm) } else { None };
-        reports.events.push(Event::QpFailed { qpn, alarm, cause: Arc::new(fault) });
         match blame {
             Blame::Send(wqe) => {
                 qp.send.state.oldest = wqe;

@@ -69,6 +69,11 @@ impl Call<'_> {
         if self.attributes.iter().any(insists) { Err(Failure::UnknownMethod) } else { Ok(()) }
     }
 
+    /// Accepts the attributes up to `last`, and the driver's own request and response.
+    pub(crate) fn accept_up_to(&self, last: u16) -> Result<(), Failure> {
+        self.accept(&(0..=last).chain([attribute::UHW_IN, attribute::UHW_OUT]).collect::<Vec<_>>())
+    }
+
     /// The bytes of an input, which are none if it is absent.
     #[inline]
     pub(crate) fn bytes(&self, id: u16) -> &[u8] {

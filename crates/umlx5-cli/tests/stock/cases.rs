@@ -66,6 +66,29 @@ cases! {
         large_writes_to_a_target_that_stops
         large_reads_from_a_target_that_stops
     }
+    unreliable in all {
+        datagrams_of_every_size
+        datagrams_that_nobody_wants_are_dropped
+        a_datagram_outlives_its_sender
+        a_stopped_receiver_holds_no_datagram_up
+        a_failed_datagram_stops_only_the_send_queue
+        multicast_reaches_each_member_once
+        unreliable_connections_carry_sends_and_writes
+        unreliable_connections_drop_in_silence
+    }
+    sharing in all {
+        queue_pairs_share_receives
+        shared_queue_reports_its_limit_and_a_last_wqe
+        one_xrc_connection_reaches_every_process_of_a_domain
+        xrc_keeps_domains_apart
+    }
+    tuning in all {
+        send_queue_drains_and_resumes
+        resizing_keeps_completions_in_order
+        moderation_waits_for_a_count_or_a_period
+        timestamps_tell_when_a_completion_was_written
+        atomics_from_both_sides_add_up
+    }
     queues in all {
         counters_wrap
         many_queue_pairs

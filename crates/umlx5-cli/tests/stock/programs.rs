@@ -33,22 +33,40 @@ in_settings!(devinfo, all, |sandbox| {
     Ok(())
 });
 
-fn pingpong(sandbox: &Sandbox, options: &str) -> Result<()> {
-    for side in run_pair(sandbox, &format!("ibv_rc_pingpong -n 600 {options}"))? {
+fn pingpong(sandbox: &Sandbox, kind: &str, options: &str) -> Result<()> {
+    for side in run_pair(sandbox, &format!("ibv_{kind}_pingpong -n 600 {options}"))? {
         ensure!(side.stdout.contains("600 iters in"), "no result from {side}");
         ensure!(!side.stdout.contains("invalid data"), "{side}");
     }
     Ok(())
 }
 
-in_settings!(pingpong_polling, all, |sandbox| pingpong(sandbox, ""));
-in_settings!(pingpong_events, all, |sandbox| pingpong(sandbox, "-e"));
-in_settings!(pingpong_new_send, all, |sandbox| pingpong(sandbox, "-N"));
-in_settings!(pingpong_checked, all, |sandbox| pingpong(sandbox, "-c -s 65536"));
+in_settings!(pingpong_polling, all, |sandbox| pingpong(sandbox, "rc", ""));
+in_settings!(pingpong_events, all, |sandbox| pingpong(sandbox, "rc", "-e"));
+in_settings!(pingpong_new_send, all, |sandbox| pingpong(sandbox, "rc", "-N"));
+in_settings!(pingpong_checked, all, |sandbox| pingpong(sandbox, "rc", "-c -s 65536"));
+in_settings!(pingpong_timestamps, all, |sandbox| pingpong(sandbox, "rc", "-t"));
+in_settings!(pingpong_device_memory, all, |sandbox| pingpong(sandbox, "rc", "-j -c"));
+in_settings!(pingpong_on_demand, all, |sandbox| pingpong(sandbox, "rc", "-o -c"));
+in_settings!(pingpong_unreliable, all, |sandbox| pingpong(sandbox, "uc", "-c"));
+in_settings!(pingpong_datagrams, all, |sandbox| pingpong(sandbox, "ud", "-c -g 0"));
+in_settings!(pingpong_datagram_events, all, |sandbox| pingpong(sandbox, "ud", "-e"));
+in_settings!(pingpong_shared_queue, all, |sandbox| pingpong(sandbox, "srq", "-c"));
+in_settings!(pingpong_xrc, all, |sandbox| {
+    for side in run_pair(sandbox, "ibv_xsrq_pingpong -n 600")? {
+        ensure!(side.stdout.contains("success"), "no result from {side}");
+    }
+    Ok(())
+});
 
 /// Checks that the client reports a result for each size that it should have tried.
 fn perftest(sandbox: &Sandbox, program: &str, options: &str) -> Result<()> {
-    let default_size = if program.ends_with("_bw") { 65536 } else { 2 };
+    let default_size = match program {
+        "ib_atomic_bw" | "ib_atomic_lat" => 8,
+        _ if program.ends_with("_lat") => 2,
+        _ if options.contains("UD") => 4096,
+        _ => 65536,
+    };
     let (iterations, sizes) = match options {
         "-a" => (10, (1..=23).map(|order| 1 << order).collect()),
         _ => (200, vec![default_size]),
@@ -81,3 +99,13 @@ perftest!(ib_write_lat ib_read_lat ib_send_lat: { plain "", all_sizes "-a" });
 perftest!(ib_write_bw ib_read_bw ib_send_bw: {
     plain "", all_sizes "-a", both_ways "-b", eight_queue_pairs "-q 8"
 });
+
+/// The other transports, wherever perftest allows them.
+mod transports {
+    use super::*;
+
+    perftest!(ib_send_lat ib_send_bw: { ud "-c UD", uc "-c UC", xrc "-c XRC", srq "--use-srq", events "-e" });
+    perftest!(ib_write_lat ib_write_bw: { uc "-c UC", xrc "-c XRC" });
+    perftest!(ib_read_lat ib_read_bw: { xrc "-c XRC" });
+    perftest!(ib_atomic_lat ib_atomic_bw: { rc "", swap "-A CMP_AND_SWAP", xrc "-c XRC" });
+}

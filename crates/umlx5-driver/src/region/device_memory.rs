@@ -15,6 +15,10 @@ use crate::{Device, Error, Pd};
 /// The card hands out device memory in blocks of 2^this bytes.
 const LOG_BLOCK: u8 = 6;
 
+fn in_blocks(length: usize) -> usize {
+    length.next_multiple_of(1 << LOG_BLOCK)
+}
+
 /// A piece of device memory.
 pub struct DeviceMemory {
     address: usize,
@@ -23,14 +27,14 @@ pub struct DeviceMemory {
 }
 
 impl DeviceMemory {
-    /// Allocates at least `length` bytes, aligned to 2^`log_alignment`.
+    /// Allocates `length` bytes, aligned to 2^`log_alignment`.
     pub fn new(device: &Arc<Device>, length: usize, log_alignment: u8) -> Result<Arc<Self>, Error> {
         let capacity = device.host_caps().device_memory();
         needs(capacity != 0, "device memory")?;
         at_most("the size of device memory", length, capacity)?;
-        let length = length.next_multiple_of(1 << LOG_BLOCK);
-        let request =
-            AllocateMemoryIn::new().with_command(Command::ALLOC_MEMIC).with_length(length);
+        let request = AllocateMemoryIn::new()
+            .with_command(Command::ALLOC_MEMIC)
+            .with_length(in_blocks(length));
         let request = request.with_log_alignment(log_alignment.saturating_sub(LOG_BLOCK));
         let address = device.firmware.call::<AllocateMemoryOut>(&request)?.address();
         Ok(Arc::new(Self { address, length, device: device.clone() }))
@@ -56,9 +60,6 @@ impl DeviceMemory {
     ) -> Result<Region, Error> {
         let device = &self.device;
         needs(Arc::ptr_eq(device, &pd.device), "regions of another card's memory")?;
-        if length == 0 {
-            return Err(Error::Empty);
-        }
         at_most("the end of the region", offset.saturating_add(length), self.length)?;
         let address = self.address + offset;
         let context = MkeyContext::new().in_device_memory().with_pd(pd.number()).with_qpn(Qpn::ANY);
@@ -77,6 +78,7 @@ impl Drop for DeviceMemory {
         let request =
             FreeMemoryIn::new().with_command(Command::DEALLOC_MEMIC).with_address(self.address);
         // A failure leaves it the card's, which harms nothing else.
-        let _ = self.device.firmware.call::<ObjectOut>(&request.with_length(self.length));
+        let _ =
+            self.device.firmware.call::<ObjectOut>(&request.with_length(in_blocks(self.length)));
     }
 }

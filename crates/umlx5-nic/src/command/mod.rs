@@ -17,6 +17,7 @@ use crate::engine::Engine;
 
 /// Numbers have 24 bits, and the highest means "none".
 const NUMBERS: u32 = 0xff_ffff;
+const LAST_PAGE: u16 = 0x25 << 1;
 const LOG_MAX_DOORBELL_PAGES: u8 = 16;
 
 /// Why a command is refused.
@@ -203,6 +204,8 @@ impl Engine {
         let page = match op_mod & !1 {
             GENERAL_PAGE => self.core.caps.general.as_bytes(),
             HOST_PAGE => self.core.caps.host.as_bytes(),
+            // Each of the other pages that ConnectX has says that the card does none of it.
+            ..=LAST_PAGE => &[],
             _ => return Err(Refusal::Unsupported("this page of capabilities")),
         };
         // As with the firmware, a short answer gets as much of the page as it holds.

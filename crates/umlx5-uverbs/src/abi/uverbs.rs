@@ -35,7 +35,7 @@ constants! {
     command: u32 = "IB_USER_VERBS_CMD_" {
         GET_CONTEXT = 0, QUERY_DEVICE = 1, QUERY_PORT = 2, ALLOC_PD = 3, DEALLOC_PD = 4, REG_MR = 9,
         REREG_MR = 11, DEREG_MR = 13, ALLOC_MW = 14, DEALLOC_MW = 16, CREATE_COMP_CHANNEL = 17,
-        CREATE_CQ = 18, RESIZE_CQ = 19, DESTROY_CQ = 20, CREATE_QP = 24, QUERY_QP = 25, MODIFY_QP = 26, DESTROY_QP = 27,
+        RESIZE_CQ = 19, DESTROY_CQ = 20, CREATE_QP = 24, QUERY_QP = 25, MODIFY_QP = 26, DESTROY_QP = 27,
         ATTACH_MCAST = 30, DETACH_MCAST = 31, CREATE_SRQ = 32, MODIFY_SRQ = 33, QUERY_SRQ = 34, DESTROY_SRQ = 35,
         OPEN_XRCD = 37, CLOSE_XRCD = 38, CREATE_XSRQ = 39, OPEN_QP = 40,
     }
@@ -115,10 +115,6 @@ structures! {
     AllocateWindowResponse = "ib_uverbs_alloc_mw_resp" { mw_handle: u32, rkey: u32 }
     Sge = "ib_uverbs_sge" { addr: usize, length: u32, lkey: u32 }
 
-    CreateCq = "ib_uverbs_ex_create_cq" {
-        user_handle: usize, cqe: u32, comp_vector: u32, comp_channel: i32, comp_mask: u32, flags: u32, _reserved: u32,
-    }
-    CreateCqResponse = "ib_uverbs_create_cq_resp" { cq_handle: u32, cqe: u32 }
     Destroy = "ib_uverbs_destroy_cq" { _response: u64, cq_handle: u32, _reserved: u32 }
     DestroyCqResponse = "ib_uverbs_destroy_cq_resp" { comp_events_reported: u32, async_events_reported: u32 }
     ResizeCq = "ib_uverbs_resize_cq" { _response: u64, cq_handle: u32, cqe: u32 }

@@ -2,7 +2,6 @@
 
 #![allow(unsafe_code)]
 
-use std::mem::offset_of;
 use std::os::fd::{AsRawFd, IntoRawFd};
 use std::sync::Arc;
 
@@ -11,15 +10,15 @@ use umlx5_driver::{Cq, CqConfig, QueueMemory};
 use umlx5_hw::Event;
 use zerocopy::IntoBytes;
 
-use super::Outcome;
 use super::device::COMPLETION_VECTORS;
-use crate::abi::uverbs::attribute::{CORE_IN, CORE_OUT, UHW_IN, UHW_OUT};
+use super::{Outcome, import};
+use crate::abi::uverbs::attribute::*;
 use crate::abi::uverbs::cq::{IGNORE_OVERRUN, TIMESTAMP_COMPLETION};
 use crate::abi::{mlx5, uverbs};
 use crate::call::Call;
 use crate::context::{Context, UserCq, word};
 use crate::doorbell;
-use crate::errno::{Failure, unless, valid};
+use crate::errno::{unless, valid};
 use crate::event_file::EventFile;
 use crate::process::{self, Open};
 
@@ -37,41 +36,26 @@ pub(super) fn create_channel(call: &mut Call<'_>) -> Outcome {
     Ok(())
 }
 
-pub(super) fn create(context: &Context, call: &mut Call<'_>, extended: bool) -> Outcome {
-    let request: uverbs::CreateCq =
-        super::creation(call, extended, offset_of!(uverbs::CreateCq, comp_mask))?;
-    call.expect_output::<uverbs::CreateCqResponse>(CORE_OUT)?;
-    let response = make(context, call, &request, &context.alarms)?;
-    call.output(CORE_OUT, &response);
-    Ok(())
-}
-
-pub(super) fn make(
-    context: &Context,
-    call: &mut Call<'_>,
-    request: &uverbs::CreateCq,
-    alarms: &Arc<EventFile>,
-) -> Result<uverbs::CreateCqResponse, Failure> {
-    let layout: mlx5::CreateCq = call.input(UHW_IN)?;
-    valid(
-        request.comp_mask == 0 && request.comp_vector < COMPLETION_VECTORS,
-        "the completion vector",
-    )?;
-    unless(
-        request.flags & !(IGNORE_OVERRUN | TIMESTAMP_COMPLETION) != 0,
-        "this kind of completion queue",
-    )?;
+/// The classic command is not taken, as the library leaves its wish for timestamps out of that.
+pub(super) fn create(context: &Context, call: &mut Call<'_>) -> Outcome {
+    call.accept_up_to(CREATE_CQ_EVENT_FD)?;
+    let alarms = &import::own_alarms(call, CREATE_CQ_EVENT_FD).unwrap_or(context.alarms.clone());
+    let (layout, flags): (mlx5::CreateCq, u32) =
+        (call.input(UHW_IN)?, call.input(CREATE_CQ_FLAGS).unwrap_or(0));
+    valid(call.input::<u32>(CREATE_CQ_COMP_VECTOR)? < COMPLETION_VECTORS, "the completion vector")?;
+    unless(flags & !(IGNORE_OVERRUN | TIMESTAMP_COMPLETION) != 0, "this kind of completion queue")?;
     unless(
         layout.cqe_comp_en != 0 || layout.flags != mlx5::cq::UAR_PAGE_INDEX,
         "this format of completion",
     )?;
-    let channel = match process::find(request.comp_channel) {
-        Some(Open::Channel(channel)) => Some(channel),
-        _ if request.comp_channel < 0 => None,
-        _ => return Err(Errno::BADF.into()),
-    };
+    let channel =
+        match call.handle(CREATE_CQ_COMP_CHANNEL).map(|fd| process::find(fd.cast_signed())) {
+            Ok(Some(Open::Channel(channel))) => Some(channel),
+            Ok(_) => return Err(Errno::BADF.into()),
+            Err(_) => None,
+        };
 
-    let user_handle = request.user_handle;
+    let user_handle: usize = call.input(CREATE_CQ_USER_HANDLE)?;
     let (completions, file) = (channel.clone(), alarms.clone());
     let listener = Arc::new(move |event| match (event, &completions) {
         (Event::Completion(_), Some(channel)) => channel.push(user_handle, user_handle.as_bytes()),
@@ -80,10 +64,10 @@ pub(super) fn make(
     });
     // The library counts one entry less than its ring has.
     let config = CqConfig {
-        entries: request.cqe as usize + 1,
+        entries: call.input::<u32>(CREATE_CQ_CQE)? as usize + 1,
         entry_size: layout.cqe_size as usize,
-        ignore_overrun: request.flags & IGNORE_OVERRUN != 0,
-        timestamps: request.flags & TIMESTAMP_COMPLETION != 0,
+        ignore_overrun: flags & IGNORE_OVERRUN != 0,
+        timestamps: flags & TIMESTAMP_COMPLETION != 0,
     };
     let page = context.objects().page(layout.uar_page_index.into())?;
     // SAFETY: the library frees the ring and the record only once the queue is destroyed.
@@ -92,12 +76,13 @@ pub(super) fn make(
 
     channel.iter().chain([alarms]).for_each(|file| file.admit(user_handle));
     doorbell::hook_cq(context, user_handle);
-    let response =
-        uverbs::CreateCqResponse { cq_handle: cq.number().0, cqe: word(cq.entries() - 1) };
-    call.output(UHW_OUT, &response.cq_handle);
+    let number = cq.number().0;
+    call.set_handle(CREATE_CQ_HANDLE, number);
+    call.output(CREATE_CQ_RESP_CQE, &word(cq.entries() - 1));
+    call.output(UHW_OUT, &number);
     let user = UserCq { cq, user_handle, record: layout.db_addr, channel, alarms: alarms.clone() };
-    context.objects().cqs.insert(response.cq_handle, user);
-    Ok(response)
+    context.objects().cqs.insert(number, user);
+    Ok(())
 }
 
 pub(super) fn resize(context: &Context, call: &mut Call<'_>) -> Outcome {

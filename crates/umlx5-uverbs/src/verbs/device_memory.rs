@@ -55,7 +55,7 @@ pub(super) fn free(context: &Context, call: &mut Call<'_>) -> Outcome {
 }
 
 pub(super) fn register(context: &Context, call: &mut Call<'_>) -> Outcome {
-    call.accept(&(0..=REG_DM_MR_RESP_RKEY).collect::<Vec<_>>())?;
+    call.accept_up_to(REG_DM_MR_RESP_RKEY)?;
     let flags: u32 = call.input(REG_DM_MR_ACCESS_FLAGS)?;
     let others = flags & !flags_of(rights_of(flags)) & !access::OPTIONAL_RANGE;
     valid(others == access::ZERO_BASED, "the set of access flags")?;

@@ -1,12 +1,13 @@
 //! Using an open device and its objects through a second descriptor of the same process.
 //!
 //! Such a context has an event file of its own. Only the newer methods can name that, so the library
-//! insists on them here, and they are turned into the classic requests.
+//! insists on them here, and they are turned into the classic requests. Any other context is sent
+//! back to those.
 
 use std::os::fd::{AsRawFd, IntoRawFd};
 use std::sync::Arc;
 
-use super::{Outcome, cq, device, qp, srq};
+use super::{Outcome, device, qp, srq};
 use crate::abi::uverbs::attribute::*;
 use crate::abi::{mlx5, uverbs};
 use crate::call::Call;
@@ -57,39 +58,17 @@ pub(super) fn query_region(context: &Context, call: &mut Call<'_>) -> Outcome {
     Ok(())
 }
 
-/// The event file of an imported context. Any other is sent back to the classic command.
-fn alarms(call: &Call<'_>, id: u16) -> Result<Arc<EventFile>, Failure> {
-    match call.handle(id).ok().and_then(|fd| process::find(fd.cast_signed())) {
-        Some(Open::Channel(file)) => Ok(file),
-        _ => Err(Failure::UnknownMethod),
+/// The event file that attribute `id` names, if it is an imported context's.
+pub(super) fn own_alarms(call: &Call<'_>, id: u16) -> Option<Arc<EventFile>> {
+    match process::find(call.handle(id).ok()?.cast_signed())? {
+        Open::Channel(file) => Some(file),
+        _ => None,
     }
 }
 
-/// Accepts the attributes up to `last`, and the driver's own request and response.
-fn accept_up_to(call: &Call<'_>, last: u16) -> Outcome {
-    call.accept(&(0..=last).chain([UHW_IN, UHW_OUT]).collect::<Vec<_>>())
-}
-
-pub(super) fn create_cq(context: &Context, call: &mut Call<'_>) -> Outcome {
-    let alarms = alarms(call, CREATE_CQ_EVENT_FD)?;
-    accept_up_to(call, CREATE_CQ_EVENT_FD)?;
-    let request = uverbs::CreateCq {
-        user_handle: call.input(CREATE_CQ_USER_HANDLE)?,
-        cqe: call.input(CREATE_CQ_CQE)?,
-        comp_vector: call.input(CREATE_CQ_COMP_VECTOR)?,
-        comp_channel: call.handle(CREATE_CQ_COMP_CHANNEL).map_or(-1, u32::cast_signed),
-        flags: call.input(CREATE_CQ_FLAGS).unwrap_or(0),
-        ..Default::default()
-    };
-    let response = cq::make(context, call, &request, &alarms)?;
-    call.set_handle(CREATE_CQ_HANDLE, response.cq_handle);
-    call.output(CREATE_CQ_RESP_CQE, &response.cqe);
-    Ok(())
-}
-
 pub(super) fn create_qp(context: &Context, call: &mut Call<'_>) -> Outcome {
-    let alarms = alarms(call, CREATE_QP_EVENT_FD)?;
-    accept_up_to(call, CREATE_QP_RESP_QP_NUM)?;
+    let alarms = own_alarms(call, CREATE_QP_EVENT_FD).ok_or(Failure::UnknownMethod)?;
+    call.accept_up_to(CREATE_QP_RESP_QP_NUM)?;
     unless(
         call.handle(CREATE_QP_IND_TABLE_HANDLE).is_ok() || call.room(CREATE_QP_SOURCE_QPN) != 0,
         "this kind of queue pair",
@@ -125,8 +104,8 @@ pub(super) fn create_qp(context: &Context, call: &mut Call<'_>) -> Outcome {
 }
 
 pub(super) fn create_srq(context: &Context, call: &mut Call<'_>) -> Outcome {
-    let alarms = alarms(call, CREATE_SRQ_EVENT_FD)?;
-    accept_up_to(call, CREATE_SRQ_RESP_SRQ_NUM)?;
+    let alarms = own_alarms(call, CREATE_SRQ_EVENT_FD).ok_or(Failure::UnknownMethod)?;
+    call.accept_up_to(CREATE_SRQ_RESP_SRQ_NUM)?;
     let request = uverbs::CreateXsrq {
         user_handle: call.input(CREATE_SRQ_USER_HANDLE)?,
         srq_type: call.input(CREATE_SRQ_TYPE)?,

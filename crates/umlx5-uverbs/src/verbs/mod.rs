@@ -16,7 +16,6 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rustix::io::Errno;
-use zerocopy::{FromBytes, IntoBytes};
 
 use crate::abi::mlx5;
 use crate::abi::uverbs::{EXTENDED, attribute, command, extended, method, object};
@@ -69,7 +68,6 @@ fn classic(context: &Context, number: u32, call: &mut Call<'_>) -> Outcome {
         (command::ALLOC_PD, false) => device::allocate_pd(context, call),
         (command::DEALLOC_PD, false) => device::deallocate_pd(context, call),
         (command::CREATE_COMP_CHANNEL, false) => cq::create_channel(call),
-        (command::CREATE_CQ, _) => cq::create(context, call, extended),
         (command::DESTROY_CQ, false) => cq::destroy(context, call),
         (command::CREATE_QP, _) => qp::create(context, call, extended),
         (command::QUERY_QP, false) => qp::query(context, call),
@@ -110,7 +108,7 @@ fn native(context: &Context, call: &mut Call<'_>) -> Outcome {
         (object::ASYNC_EVENT, method::ASYNC_EVENT_ALLOC) => import::allocate_alarms(call),
         (object::PD, mlx5::method::PD_QUERY) => import::query_pd(context, call),
         (object::MR, method::QUERY_MR) => import::query_region(context, call),
-        (object::CQ, method::CQ_CREATE) => import::create_cq(context, call),
+        (object::CQ, method::CQ_CREATE) => cq::create(context, call),
         (object::QP, method::QP_CREATE) => import::create_qp(context, call),
         (object::SRQ, method::SRQ_CREATE) => import::create_srq(context, call),
         // These have no classic form to fall back to.
@@ -126,20 +124,4 @@ fn native(context: &Context, call: &mut Call<'_>) -> Outcome {
 /// and this one.
 fn unused<T>(object: Arc<T>, what: &'static str) -> Outcome {
     if Arc::strong_count(&object) > 2 { Err(Failure::Busy(what)) } else { Ok(()) }
-}
-
-/// Reads a command that creates a queue, in its extended form. The classic one starts with the
-/// address of its response, and has only the first `shared` bytes of the other.
-fn creation<T: FromBytes + IntoBytes>(
-    call: &Call<'_>,
-    extended: bool,
-    shared: usize,
-) -> Result<T, Failure> {
-    if extended {
-        return call.input(attribute::CORE_IN);
-    }
-    let classic = call.bytes(attribute::CORE_IN).get(size_of::<u64>()..size_of::<u64>() + shared);
-    let mut request = T::new_zeroed();
-    request.as_mut_bytes()[..shared].copy_from_slice(classic.ok_or(Failure::Short)?);
-    Ok(request)
 }

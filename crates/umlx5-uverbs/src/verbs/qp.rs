@@ -11,6 +11,7 @@ use umlx5_driver::{Attributes, Listener, Mask, Qp, QpConfig, QueueMemory, Transp
 use umlx5_hw::qp::{AddressPath, QpState};
 use umlx5_hw::wqe::SEGMENT;
 use umlx5_hw::{Event, QpAlarm, Qpn};
+use zerocopy::IntoBytes;
 
 use super::memory::{flags_of, rights_of};
 use super::{Outcome, cq};
@@ -56,7 +57,14 @@ fn listener(audience: Audience) -> Listener {
 }
 
 pub(super) fn create(context: &Context, call: &mut Call<'_>, extended: bool) -> Outcome {
-    let request = super::creation(call, extended, offset_of!(uverbs::CreateQp, comp_mask))?;
+    let mut request = uverbs::CreateQp::default();
+    // The classic command starts with the address of its response, and stops short of the other.
+    let (skipped, length) = match extended {
+        true => (0, size_of_val(&request)),
+        false => (size_of::<u64>(), offset_of!(uverbs::CreateQp, comp_mask)),
+    };
+    let bytes = call.bytes(CORE_IN).get(skipped..skipped + length).ok_or(Failure::Short)?;
+    request.as_mut_bytes()[..length].copy_from_slice(bytes);
     call.expect_output::<uverbs::CreateQpResponse>(CORE_OUT)?;
     let response = make(context, call, request, &context.alarms)?;
     call.output(CORE_OUT, &response);
@@ -233,7 +241,14 @@ fn state(number: u8, is_set: bool) -> Result<QpState, Failure> {
 pub(super) fn modify(context: &Context, call: &mut Call<'_>) -> Outcome {
     let request: uverbs::ModifyQp = call.input(CORE_IN)?;
     let user = context.objects().qp(request.qp_handle)?;
-    let (mask, destination) = (Mask::from_bits_retain(request.attr_mask), request.dest);
+    // As in Linux, either end of XRC may be given what only the other has a use for.
+    let spare = match user.qp.transport() {
+        Transport::XrcInitiator => Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER,
+        Transport::XrcTarget => Mask::MAX_QP_RD_ATOMIC | Mask::RETRY_CNT | Mask::RNR_RETRY,
+        _ => Mask::empty(),
+    };
+    let (mask, destination) =
+        (Mask::from_bits_retain(request.attr_mask).difference(spare), request.dest);
     valid(
         !mask.contains(Mask::DEST_QPN) || request.dest_qp_num <= Qpn::ANY.0,
         "the peer's number",

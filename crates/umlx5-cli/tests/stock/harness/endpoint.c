@@ -1,4 +1,4 @@
-/* Creates RC queue pairs and walks them through their states. */
+/* Creates queue pairs and walks them through their states. */
 #include "verbs.h"
 
 static void create_cq(struct endpoint *e)
@@ -24,7 +24,9 @@ struct endpoint *create_endpoint(struct options options)
         create_cq(e);
 
     struct ibv_qp_init_attr_ex attr = {
-        .qp_type = IBV_QPT_RC,
+        .qp_type = options.type,
+        .srq = options.srq,
+        .xrcd = options.xrcd,
         .send_cq = e->cq,
         .recv_cq = e->cq,
         .cap = {options.depth, options.depth, options.max_sge, options.max_sge, options.max_inline},
@@ -35,6 +37,10 @@ struct endpoint *create_endpoint(struct options options)
                           IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM |
                           IBV_QP_EX_WITH_RDMA_READ,
     };
+    if (options.type == IBV_QPT_XRC_SEND || options.xrcd)
+        attr.cap.max_recv_wr = 0;
+    if (options.xrcd)
+        attr.comp_mask = IBV_QP_INIT_ATTR_XRCD;
     e->qp = ibv_create_qp_ex(options.pd->context, &attr);
     CHECK(e->qp);
     /* Just short of 2^24, so that every case also wraps the sequence number. */
@@ -56,6 +62,7 @@ int attributes_for(const struct endpoint *e, enum ibv_qp_state state, struct ibv
     *attr = (struct ibv_qp_attr){
         .qp_state = state,
         .port_num = PORT,
+        .qkey = QKEY,
         .qp_access_flags = e->options.access,
         .ah_attr = {.dlid = e->peer.lid, .port_num = PORT},
         .path_mtu = IBV_MTU_2048,
@@ -69,15 +76,20 @@ int attributes_for(const struct endpoint *e, enum ibv_qp_state state, struct ibv
         .retry_cnt = e->options.retry_count,
         .rnr_retry = e->options.rnr_retry,
     };
+    enum ibv_qp_type type = e->options.type;
+    bool datagram = type == IBV_QPT_UD, requests = type == IBV_QPT_RC || type == IBV_QPT_XRC_SEND,
+         responds = type == IBV_QPT_RC || type == IBV_QPT_XRC_RECV;
     switch (state) {
     case IBV_QPS_INIT:
-        return IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
+        return IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT |
+               (datagram ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS);
     case IBV_QPS_RTR:
-        return IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-               IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+        return IBV_QP_STATE |
+               (datagram ? 0 : IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN) |
+               (responds ? IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER : 0);
     case IBV_QPS_RTS:
-        return IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_TIMEOUT |
-               IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
+        return IBV_QP_STATE | IBV_QP_SQ_PSN | (requests || responds ? IBV_QP_TIMEOUT : 0) |
+               (requests ? IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY : 0);
     default:
         return IBV_QP_STATE;
     }

@@ -5,7 +5,7 @@
 
 static struct ibv_send_wr to_work_request(struct request *request)
 {
-    return (struct ibv_send_wr){
+    struct ibv_send_wr wr = {
         .wr_id = request->id,
         .opcode = request->op,
         .sg_list = request->list ? request->list : &request->local,
@@ -13,7 +13,11 @@ static struct ibv_send_wr to_work_request(struct request *request)
         .send_flags = request->flags | (request->unsignalled ? 0 : IBV_SEND_SIGNALED),
         .imm_data = htobe32(request->immediate),
         .wr.rdma = {request->remote.addr, request->remote.lkey},
+        .qp_type.xrc.remote_srqn = request->srq,
     };
+    if (request->to.ah)
+        wr.wr.ud = (typeof(wr.wr.ud)){request->to.ah, request->to.qpn, request->to.qkey};
+    return wr;
 }
 
 static void build_extended(struct ibv_qp_ex *qp, const struct ibv_send_wr *wr)

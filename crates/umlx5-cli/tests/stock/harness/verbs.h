@@ -1,4 +1,4 @@
-/* Short forms of the verbs that every case uses: regions, RC endpoints, requests, completions. */
+/* Short forms of the verbs that every case uses: regions, endpoints, requests, completions. */
 #pragma once
 
 #include "harness.h"
@@ -9,6 +9,7 @@
 #pragma GCC diagnostic ignored "-Woverride-init"
 
 #define PORT 1
+#define QKEY 0x11223344
 #define REMOTE_ACCESS (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ)
 #define FULL_ACCESS (IBV_ACCESS_LOCAL_WRITE | REMOTE_ACCESS)
 
@@ -46,6 +47,9 @@ struct ibv_sge whole(const struct region *region);
 /* ---- Endpoints ---- */
 
 struct options {
+    enum ibv_qp_type type;
+    struct ibv_srq *srq;
+    struct ibv_xrcd *xrcd;
     struct ibv_pd *pd;
     struct ibv_cq *cq; /* Without one, the endpoint makes its own. */
     unsigned depth, max_sge, max_inline, access;
@@ -55,7 +59,8 @@ struct options {
 };
 
 #define OPTIONS(...)                                                                               \
-    ((struct options){.pd = default_pd, .depth = 128, .max_sge = 1, .access = REMOTE_ACCESS,       \
+    ((struct options){.type = IBV_QPT_RC, .pd = default_pd, .depth = 128, .max_sge = 1,            \
+                      .access = REMOTE_ACCESS,                                                     \
                       .timeout = 14, .retry_count = 7, .rnr_retry = 7, __VA_ARGS__})
 /* Options for a case that waits for the retries to run out. */
 #define IMPATIENT .timeout = 12, .retry_count = 2
@@ -98,11 +103,18 @@ enum ibv_qp_state state_of(const struct endpoint *e);
 #define WRITE IBV_WR_RDMA_WRITE
 #define READ IBV_WR_RDMA_READ
 
+struct destination {
+    struct ibv_ah *ah;
+    uint32_t qpn, qkey;
+};
+
 struct request {
     enum ibv_wr_opcode op;
     struct ibv_sge local, remote;
     struct ibv_sge *list; /* With `count`, in place of `local`. */
     int count;
+    struct destination to; /* For a datagram. */
+    uint32_t srq;          /* For XRC. */
     uint64_t id;
     uint32_t immediate;
     unsigned flags;
@@ -119,7 +131,7 @@ struct request {
 #define expect_success(e) expect(e, IBV_WC_SUCCESS)
 #define expect_nothing(e) (linger(), CHECK(!poll_once(e, &(struct ibv_wc){0})))
 #define next_completion(e) next_completion_at(HERE, e)
-/* Consumes the next asynchronous event, which must be of `type` and about the given QP or CQ. */
+/* Consumes the next asynchronous event, which must be of `type` and about the given queue. */
 #define expect_event(type, object) expect_event_at(HERE, type, object)
 
 /* Posts with one doorbell. */
