@@ -78,7 +78,7 @@ fn bits(mut word: u64) -> impl Iterator<Item = usize> {
 pub(crate) struct Desk {
     /// Written last: zero means that the rest is not there yet.
     id: AtomicU64,
-    /// Zero if `/proc` does not show it.
+    /// Zero if `/proc` does not show it, or if peers must leave all copying to the member.
     pid_namespace: AtomicU64,
     pub(crate) pid: AtomicU32,
     /// Which of the fabric's cards it has open.
@@ -123,7 +123,9 @@ impl Member {
             if let Some(desk) = Lease::<Desk>::take(desk_path(fabric, slot), length, backed)? {
                 let id = MemberId(random(fabric)? << SLOTS.ilog2() | 1 << 63 | slot as u64);
                 desk.pid.store(std::process::id(), Ordering::Relaxed);
-                desk.pid_namespace.store(task::pid_namespace().unwrap_or(0), Ordering::Relaxed);
+                // Valgrind takes bytes that another process wrote for uninitialised.
+                let namespace = task::pid_namespace().filter(|_| !umlx5_hw::valgrind::is_running());
+                desk.pid_namespace.store(namespace.unwrap_or(0), Ordering::Relaxed);
                 desk.restartable.store(restartable::is_supported().into(), Ordering::Relaxed);
                 desk.processor.store(u32::MAX, Ordering::Relaxed);
                 desk.device.store(device, Ordering::Relaxed);

@@ -21,12 +21,13 @@ mod number;
 pub mod qp;
 pub mod srq;
 mod thread;
+pub mod valgrind;
 pub mod wqe;
 
 pub use dma::Dma;
 pub use hca::{Cause, CommandError, Event, EventHandler, Hca, PinError, Pinned, QpAlarm};
 pub use number::{Cqn, Mkey, Pdn, Qpn};
-pub use thread::spawn_quiet;
+pub use thread::{join_unless_current, spawn_quiet};
 
 /// Log2 of the smallest page, for the card and the host alike.
 pub const PAGE_SHIFT: u8 = 12;

@@ -155,6 +155,11 @@ impl Card {
         Segment::new(&self.shared, length)
     }
 
+    /// The one descriptor that the card keeps open.
+    pub fn descriptor(&self) -> &Arc<crate::PrivateFd> {
+        &self.maps.file
+    }
+
     /// Promises that [`Self::memory_changing`] hears of every change from now on, pinned or not.
     /// Pinning the same memory again then takes no system call.
     pub fn expect_all_changes(&self) {
@@ -236,11 +241,6 @@ impl Drop for Card {
     fn drop(&mut self) {
         self.shared.closing.store(true, Ordering::SeqCst);
         self.shared.member.attention().insist();
-        // An event handler may hold the last reference, on the thread itself.
-        if let Some(thread) =
-            self.thread.take().filter(|thread| thread.thread().id() != std::thread::current().id())
-        {
-            let _ = thread.join();
-        }
+        self.thread.take().into_iter().for_each(umlx5_hw::join_unless_current);
     }
 }

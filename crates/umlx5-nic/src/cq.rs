@@ -78,8 +78,13 @@ fn moderation(context: &CqContext) -> Option<(Duration, u16)> {
 }
 
 /// The card's clock, which is the host's monotonic one in nanoseconds.
+///
+/// Not through rustix, whose search for the vDSO crashes under Valgrind.
+#[allow(unsafe_code)]
 pub fn clock() -> u64 {
-    let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: it writes one `timespec`.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &raw mut now) };
     (now.tv_sec * 1_000_000_000 + now.tv_nsec).cast_unsigned()
 }
 

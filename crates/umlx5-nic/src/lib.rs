@@ -10,6 +10,7 @@
 mod card;
 mod command;
 mod cq;
+mod descriptor;
 mod engine;
 mod fault;
 mod key;
@@ -26,6 +27,7 @@ mod watch;
 pub use card::{Answerer, Card, OpenError};
 pub use command::Refusal;
 pub use cq::clock;
+pub use descriptor::PrivateFd;
 pub use fault::{Fault, Inaccessible, KeyFault, UmrFault, WqeFault};
 pub use key::MemoryChange;
 pub use segment::Segment;

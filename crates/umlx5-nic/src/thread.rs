@@ -7,7 +7,7 @@
 use std::io;
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicI32, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Barrier};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -52,10 +52,11 @@ impl Polls {
 
 /// Starts the thread, and returns once peers can tell that the member lives.
 pub(crate) fn start(shared: &Arc<Shared>) -> io::Result<JoinHandle<()>> {
-    let (shared, (started, has_started)) = (shared.clone(), mpsc::sync_channel(1));
+    let has_started = Arc::new(Barrier::new(2));
+    let (shared, started) = (shared.clone(), has_started.clone());
     let thread = umlx5_hw::spawn_quiet("umlx5-card", move || {
         let _life = shared.member.live();
-        let _ = started.send(());
+        started.wait();
         prefer_short_turns();
         let mut covered = Duration::ZERO;
         while !shared.closing.load(Ordering::SeqCst) {
@@ -65,7 +66,7 @@ pub(crate) fn start(shared: &Arc<Shared>) -> io::Result<JoinHandle<()>> {
             turn(&shared, &mut covered);
         }
     })?;
-    has_started.recv().map_err(io::Error::other)?;
+    has_started.wait();
     Ok(thread)
 }
 

@@ -5,7 +5,7 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use rustix::io::Errno;
 use rustix::ioctl::{self, Updater, opcode};
@@ -13,6 +13,7 @@ use rustix::mm::{self, Advice};
 use umlx5_hw::{PAGE_SIZE, PinError};
 
 use super::checked::Checked;
+use crate::PrivateFd;
 
 const PATH: &str = "/proc/self/maps";
 /// Up to this size, faulting a range in is quicker than reading the whole maps file.
@@ -45,14 +46,14 @@ struct Area {
 
 /// This process's mappings.
 pub(crate) struct Maps {
-    file: File,
+    pub(crate) file: Arc<PrivateFd>,
     /// Kept only for a process that announces every change.
     checked: OnceLock<Mutex<Checked>>,
 }
 
 impl Maps {
     pub(crate) fn open() -> io::Result<Self> {
-        File::open(PATH).map(|file| Self { file, checked: OnceLock::new() })
+        Ok(Self { file: PrivateFd::new(File::open(PATH)?.into())?, checked: OnceLock::new() })
     }
 
     /// From now on, [`Self::forget`] is called before every change.
@@ -87,7 +88,9 @@ impl Maps {
         const PROCMAP_QUERY: ioctl::Opcode = opcode::read_write::<Query>(b'f', 17);
         let mut query = Query { size: size_of::<Query>(), address, ..Query::default() };
         // SAFETY: the request takes this structure, which names no buffer.
-        match unsafe { ioctl::ioctl(&self.file, Updater::<PROCMAP_QUERY, _>::new(&mut query)) } {
+        match self.file.with(|file| unsafe {
+            ioctl::ioctl(file, Updater::<PROCMAP_QUERY, _>::new(&mut query))
+        }) {
             Err(Errno::NOENT) => Ok(None),
             answer => answer.map(|()| {
                 let Query { start, end, flags, inode, .. } = query;

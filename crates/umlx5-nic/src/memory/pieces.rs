@@ -187,6 +187,8 @@ impl Piece {
         let call = if write { libc::process_vm_writev } else { libc::process_vm_readv };
         // SAFETY: the kernel checks the piece, and the caller vouches for the buffer.
         let copied = unsafe { call(libc::getpid(), &raw const local, 1, &raw const remote, 1, 0) };
+        let written = if write { self.address } else { buffer };
+        umlx5_hw::valgrind::written(written..written.saturating_add(self.length));
         if usize::try_from(copied) == Ok(self.length) {
             return Ok(());
         }

@@ -1,0 +1,35 @@
+//! Descriptors that stay open inside somebody else's program.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::sync::{Arc, PoisonError, RwLock};
+
+use rustix::io::{self, Errno};
+
+/// Above the standard streams, which a program may have closed and still write to.
+const LOWEST: RawFd = 3;
+
+/// An open file that can move to another number, when the program wants this one.
+#[derive(Debug)]
+pub struct PrivateFd(RwLock<OwnedFd>);
+
+impl PrivateFd {
+    /// Takes over `fd`.
+    pub fn new(fd: OwnedFd) -> Result<Arc<Self>, Errno> {
+        let fd = if fd.as_raw_fd() < LOWEST { io::fcntl_dupfd_cloexec(fd, LOWEST)? } else { fd };
+        Ok(Arc::new(Self(RwLock::new(fd))))
+    }
+
+    /// Keeps the number still during `work`, which must not block.
+    #[inline]
+    pub fn with<T>(&self, work: impl FnOnce(BorrowedFd<'_>) -> T) -> T {
+        work(self.0.read().unwrap_or_else(PoisonError::into_inner).as_fd())
+    }
+
+    /// Moves to another number. The old one is left open, for the caller to duplicate over.
+    pub fn step_aside(&self) -> Result<(), Errno> {
+        let mut fd = self.0.write().unwrap_or_else(PoisonError::into_inner);
+        let new = io::fcntl_dupfd_cloexec(&*fd, LOWEST)?;
+        let _the_callers_now = std::mem::replace(&mut *fd, new).into_raw_fd();
+        Ok(())
+    }
+}
