@@ -10,10 +10,16 @@ use crate::job;
 
 /// Builds `sources` into the program `output`.
 pub fn compile(sources: &[PathBuf], output: &Path) -> Result<()> {
+    compile_with(sources, &[], output)
+}
+
+/// As [`compile`], with more `flags` for the compiler.
+pub fn compile_with(sources: &[PathBuf], flags: &[&str], output: &Path) -> Result<()> {
     job::run(
         Command::new("cc")
             .args(["-std=gnu11", "-D_GNU_SOURCE", "-O2", "-g", "-Wall", "-Wextra", "-Werror", "-I"])
             .arg(harness())
+            .args(flags)
             .args(sources)
             .args(["-pthread", "-libverbs", "-lmlx5", "-o"])
             .arg(output),
@@ -24,7 +30,12 @@ pub fn compile(sources: &[PathBuf], output: &Path) -> Result<()> {
 
 /// Builds the cases in `sources` into one program, around the two-process harness.
 pub fn compile_cases(sources: &[PathBuf], output: &Path) -> Result<()> {
-    compile(&[sources, &sources_in(&harness())?].concat(), output)
+    compile_cases_with(sources, &[], output)
+}
+
+/// As [`compile_cases`], with more `flags` for the compiler.
+pub fn compile_cases_with(sources: &[PathBuf], flags: &[&str], output: &Path) -> Result<()> {
+    compile_with(&[sources, &sources_in(&harness())?].concat(), flags, output)
 }
 
 /// The C files in `folder`.

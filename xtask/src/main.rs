@@ -69,7 +69,9 @@ fn demo() -> Result<()> {
 
 fn test(arguments: &[String]) -> Result<()> {
     let headers = setup::missing_kernel_headers();
-    setup::install_packages(&[setup::TO_RUN, setup::TO_COMPILE, headers.as_slice()].concat())?;
+    setup::install_packages(
+        &[setup::TO_RUN, setup::TO_COMPILE, setup::TO_TEST, headers.as_slice()].concat(),
+    )?;
     let mut cargo = setup::cargo();
     cargo.args(["test", "--workspace"]).args(arguments);
     if std::env::var_os(RDMA_CORE_VAR).is_none() {

@@ -11,6 +11,18 @@ pub(crate) const TO_RUN: &[&str] = &["ibverbs-providers", "ibverbs-utils", "perf
 /// What it takes to build the C cases and probes.
 pub(crate) const TO_COMPILE: &[&str] = &["gcc", "libc6-dev", "libibverbs-dev"];
 
+/// The tools and middleware that the tests run under umlx5.
+pub(crate) const TO_TEST: &[&str] = &[
+    "binutils",
+    "gdb",
+    "infiniband-diags",
+    "iproute2",
+    "libopenmpi-dev",
+    "openmpi-bin",
+    "ucx-utils",
+    "valgrind",
+];
+
 /// The package that brings Linux's mlx5 headers, unless some kernel's are here already.
 pub(crate) fn missing_kernel_headers() -> Option<&'static str> {
     let present = fs::read_dir("/usr/src").into_iter().flatten().flatten().any(|entry| {

@@ -24,6 +24,11 @@ pub(crate) struct DeviceOptions {
     /// Override a capability or limit of the card. May be repeated
     #[arg(long = "cap", value_name = "NAME=VALUE")]
     capabilities: Vec<String>,
+
+    /// How many cards there are, from 1 to 8, named mlx5_0 and on [default: as many as
+    /// $UMLX5_FABRIC has, or else 1]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    devices: Option<String>,
 }
 
 impl DeviceOptions {
@@ -36,6 +41,7 @@ impl DeviceOptions {
         if self.fabric.is_none()
             && self.card.is_none()
             && self.capabilities.is_empty()
+            && self.devices.is_none()
             && let Some(Ok(inherited)) = inherited_fabric().as_deref().map(Fabric::join)
         {
             return Ok(inherited.settings().clone());
@@ -47,6 +53,7 @@ impl DeviceOptions {
             })?;
             choice.set(name, value)?;
         }
+        self.devices.iter().try_for_each(|count| choice.set_devices(count))?;
         Ok(choice.settings())
     }
 }

@@ -11,9 +11,11 @@ mod cards;
 mod device_options;
 mod environment;
 mod failure;
+mod launch;
 mod library;
 mod os;
 mod run;
+mod shell;
 
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
@@ -31,6 +33,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Run),
+    Env(shell::Env),
     Cache(cache::Cache),
     /// List the card models, and the capabilities that `run --cap` can override
     Cards,
@@ -45,6 +48,7 @@ fn dispatch() -> Result<(), Failure> {
     })?;
     match cli.command {
         Command::Run(run) => match run.execute()? {},
+        Command::Env(env) => Ok(env.execute()?),
         Command::Cache(cache) => Ok(cache.execute()?),
         Command::Cards => Ok(cards::list()?),
     }

@@ -12,7 +12,7 @@ use std::sync::OnceLock;
 use umlx5_fabric::FABRIC_VAR;
 
 use crate::interpose::at_load;
-use crate::redirect::PathBuffer;
+use crate::paths::PathBuffer;
 
 static DIRECTORY: OnceLock<Option<PathBuffer>> = OnceLock::new();
 

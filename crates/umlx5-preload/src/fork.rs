@@ -11,7 +11,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::Once;
 
 use crate::interpose::hook;
-use crate::{allocator, fabric_dir, memory};
+use crate::{allocator, fabric_dir, memory, paths};
 
 type Handler = Option<unsafe extern "C" fn()>;
 
@@ -33,6 +33,7 @@ unsafe extern "C" fn in_child() {
     unsafe {
         allocator::recover_after_fork();
         memory::recover_after_fork();
+        paths::recover_after_fork();
     }
     umlx5_uverbs::forked();
 }

@@ -21,12 +21,19 @@ unsafe extern "C" {}
 /// The next definition of a symbol after ours.
 pub(crate) struct Next {
     name: &'static CStr,
+    /// Whether the program's own definition counts too.
+    anywhere: bool,
     address: AtomicPtr<c_void>,
 }
 
 impl Next {
     pub(crate) const fn new(name: &'static CStr) -> Self {
-        Self { name, address: AtomicPtr::new(ptr::null_mut()) }
+        Self { name, anywhere: false, address: AtomicPtr::new(ptr::null_mut()) }
+    }
+
+    /// The first definition of a symbol that we do not define.
+    pub(crate) const fn anywhere(name: &'static CStr) -> Self {
+        Self { anywhere: true, ..Self::new(name) }
     }
 
     /// `None` if this glibc is older than the symbol.
@@ -37,13 +44,19 @@ impl Next {
 
     #[cold]
     fn look_up(&self) -> Option<NonNull<c_void>> {
+        // Before glibc 2.36, `dlsym` picks the oldest version of a symbol, which behaves differently.
+        let version = match self.name.to_bytes() {
+            b"realpath" => Some(c"GLIBC_2.3"),
+            b"nftw" | b"nftw64" => Some(c"GLIBC_2.3.3"),
+            b"glob" | b"glob64" => Some(c"GLIBC_2.27"),
+            _ => None,
+        };
+        let scope = if self.anywhere { libc::RTLD_DEFAULT } else { libc::RTLD_NEXT };
         // SAFETY: the name and the version are C strings.
         let address = preserving_errno(|| unsafe {
-            if self.name == c"realpath" {
-                // Before glibc 2.36, `dlsym` picks the oldest version, which refuses a null buffer.
-                libc::dlvsym(libc::RTLD_NEXT, self.name.as_ptr(), c"GLIBC_2.3".as_ptr())
-            } else {
-                libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr())
+            match version {
+                Some(version) => libc::dlvsym(scope, self.name.as_ptr(), version.as_ptr()),
+                None => libc::dlsym(scope, self.name.as_ptr()),
             }
         });
         if address.is_null() {
@@ -139,4 +152,39 @@ macro_rules! hook {
     };
 }
 
-pub(crate) use {at_load, hook};
+/// A function's first seven integer arguments.
+pub(crate) type Registers = [usize; 7];
+
+/// Exports a libc function that must find the stack as its caller left it. `$before` may change the
+/// first six of the [`Registers`], and returns the function to jump to.
+macro_rules! detour {
+    ($name:ident, $before:ident) => {
+        const _: extern "C" fn(&mut $crate::interpose::Registers) -> *mut std::ffi::c_void = $before;
+
+        #[unsafe(naked)]
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name() {
+            std::arch::naked_asm!(
+                ".cfi_startproc",
+                // Seven pushes lay out the arguments and align the stack.
+                "push qword ptr [rsp + 8]",
+                ".cfi_adjust_cfa_offset 8",
+                ".irp register, r9, r8, rcx, rdx, rsi, rdi",
+                "push \\register",
+                ".cfi_adjust_cfa_offset 8",
+                ".endr",
+                "mov rdi, rsp",
+                "call {before}",
+                ".irp register, rdi, rsi, rdx, rcx, r8, r9, r11",
+                "pop \\register",
+                ".cfi_adjust_cfa_offset -8",
+                ".endr",
+                "jmp rax",
+                ".cfi_endproc",
+                before = sym $before,
+            )
+        }
+    };
+}
+
+pub(crate) use {at_load, detour, hook};

@@ -6,15 +6,18 @@
 
 use std::collections::HashMap;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{self, Errno};
 use rustix::pipe::{self, PipeFlags};
+use umlx5_nic::PrivateFd;
+
+use crate::process;
 
 pub(crate) struct EventFile {
     /// Our own opening of the pipe, for both directions, which never blocks however the program's does.
-    pipe: OwnedFd,
+    pipe: Arc<PrivateFd>,
     record_size: usize,
     /// How many events have been written for each object that exists.
     written: Mutex<HashMap<usize, u32>>,
@@ -30,6 +33,8 @@ impl EventFile {
             flags,
             Mode::empty(),
         )?;
+        let pipe = PrivateFd::new(pipe)?;
+        process::protect(&pipe)?;
         Ok((Self { pipe, record_size, written: Mutex::default() }, reader))
     }
 
@@ -46,10 +51,12 @@ impl EventFile {
     pub(crate) fn push(&self, object: usize, record: &[u8]) {
         let mut written = self.written();
         let Some(count) = written.get_mut(&object) else { return };
-        let grow =
-            |_| pipe::fcntl_setpipe_size(&self.pipe, 2 * pipe::fcntl_getpipe_size(&self.pipe)?);
-        let write = || io::write(&self.pipe, record);
-        if write().or_else(|errno| grow(errno).and_then(|_| write())).is_ok() {
+        let sent = self.pipe.with(|pipe| {
+            let grow = |_| pipe::fcntl_setpipe_size(pipe, 2 * pipe::fcntl_getpipe_size(pipe)?);
+            let write = || io::write(pipe, record);
+            write().or_else(|errno| grow(errno).and_then(|_| write()))
+        });
+        if sent.is_ok() {
             *count = count.wrapping_add(1);
         }
     }
@@ -58,14 +65,14 @@ impl EventFile {
     pub(crate) fn retire(&self, object: usize) -> u32 {
         let mut written = self.written();
         let Some(mut count) = written.remove(&object).filter(|&count| count != 0) else { return 0 };
-        let mut queued =
-            vec![0; io::ioctl_fionread(&self.pipe).unwrap_or(0).try_into().unwrap_or(0)];
-        let length = io::read(&self.pipe, &mut queued).unwrap_or(0);
+        let waiting = self.pipe.with(|pipe| io::ioctl_fionread(pipe)).unwrap_or(0);
+        let mut queued = vec![0; waiting.try_into().unwrap_or(0)];
+        let length = self.pipe.with(|pipe| io::read(pipe, &mut queued)).unwrap_or(0);
         let (unread, others): (Vec<&[u8]>, Vec<&[u8]>) = queued[..length]
             .chunks(self.record_size)
             .partition(|record| record.starts_with(&object.to_ne_bytes()));
         // They fitted a moment ago, and nobody else writes.
-        let _ = io::write(&self.pipe, &others.concat());
+        let _ = self.pipe.with(|pipe| io::write(pipe, &others.concat()));
         unread.iter().for_each(|_| count = count.wrapping_sub(1));
         count
     }

@@ -7,6 +7,8 @@
 pub mod abi;
 mod call;
 mod context;
+mod counters;
+mod device_file;
 mod doorbell;
 mod errno;
 mod event_file;
@@ -17,5 +19,5 @@ mod verbs;
 
 pub use call::{VERBS_IOCTL, ioctl};
 pub use mapping::mapping;
-pub use process::{closing, forked, memory_changing};
+pub use process::{closing, forked, highest_descriptor, memory_changing, replacing};
 pub use umlx5_nic::MemoryChange;

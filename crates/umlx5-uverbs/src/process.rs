@@ -6,14 +6,14 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::ptr;
-use std::sync::atomic::{AtomicPtr, Ordering};
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
+use std::sync::{Arc, PoisonError, RwLock, Weak};
 
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 use rustix::io::Errno;
-use umlx5_nic::{Card, MemoryChange};
+use umlx5_nic::{Card, MemoryChange, PrivateFd};
 use zerocopy::FromZeros;
 
 use crate::context::Context;
@@ -30,12 +30,16 @@ static PROCESS: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
 pub(crate) enum Open {
     Device(Arc<Context>),
     Channel(Arc<EventFile>),
+    /// Not the program's at all. Once its owner has let go, it is the owner who is closing it.
+    Private(Weak<PrivateFd>),
 }
 
 struct Process {
     pid: u32,
     /// Each is null or a leaked box, which is freed only under the write lock of `cards`.
     descriptors: Box<[AtomicPtr<Open>]>,
+    /// No descriptor above this has been ours.
+    highest: AtomicU32,
     /// The cards that must hear of unmaps.
     cards: RwLock<Vec<Arc<Card>>>,
 }
@@ -54,6 +58,7 @@ fn current_or_new() -> Result<&'static Process, Errno> {
     let new = Box::into_raw(Box::new(Process {
         pid: std::process::id(),
         descriptors,
+        highest: AtomicU32::new(0),
         cards: RwLock::default(),
     }));
     if PROCESS.compare_exchange(ptr::null_mut(), new, Ordering::AcqRel, Ordering::Acquire).is_err()
@@ -99,8 +104,18 @@ impl Process {
 /// Makes `fd` stand for `open` until it is closed.
 pub(crate) fn install(fd: RawFd, open: Open) -> Result<(), Errno> {
     let process = current_or_new()?;
-    process.replace(process.slot(fd).ok_or(Errno::MFILE)?, Some(open));
+    let slot = process.slot(fd).ok_or(Errno::MFILE)?;
+    if let Open::Device(context) = &open {
+        protect(context.card.descriptor())?;
+    }
+    process.highest.fetch_max(fd.cast_unsigned(), Ordering::Relaxed);
+    process.replace(slot, Some(open));
     Ok(())
+}
+
+/// Keeps the program from closing `private`, and from replacing it.
+pub(crate) fn protect(private: &Arc<PrivateFd>) -> Result<(), Errno> {
+    install(private.with(|fd| fd.as_raw_fd()), Open::Private(Arc::downgrade(private)))
 }
 
 /// What `fd` stands for.
@@ -142,20 +157,43 @@ pub(crate) unsafe fn card<'a>(fd: RawFd) -> Option<&'a Card> {
     // SAFETY: it is null or a leaked box, which lasts until the descriptor is closed.
     match unsafe { current()?.slot(fd)?.load(Ordering::Acquire).as_ref() }? {
         Open::Device(context) => Some(&context.card),
-        Open::Channel(_) => None,
+        _ => None,
     }
 }
 
-/// Must be called before `fd` is closed. Closing a device destroys all that was made on it.
-pub fn closing(fd: RawFd) {
-    if let Some(process) = current()
-        && let Some(slot) = process.slot(fd)
-        && !slot.load(Ordering::Acquire).is_null()
-        // A child of `vfork` shares this memory, but closes only its own copy.
-        && process.pid == std::process::id()
+/// No descriptor above this needs [`closing`] or [`replacing`].
+pub fn highest_descriptor() -> u32 {
+    current().map_or(0, |process| process.highest.load(Ordering::Relaxed))
+}
+
+/// Forgets what `fd` stands for, unless it is a private descriptor, which it then returns.
+fn release(fd: RawFd) -> Option<Arc<PrivateFd>> {
+    let process = current()?;
+    let slot = process.slot(fd).filter(|slot| !slot.load(Ordering::Acquire).is_null())?;
+    // A child of `vfork` shares this memory, but closes only its own copy.
+    (process.pid == std::process::id()).then_some(())?;
+    if let Some(Open::Private(private)) = find(fd)
+        && let Some(private) = private.upgrade()
+        && private.with(|now| now.as_raw_fd()) == fd
     {
-        process.replace(slot, None);
+        return Some(private);
     }
+    process.replace(slot, None);
+    None
+}
+
+/// Must be called before `fd` is closed, and returns false if it is not the program's to close.
+/// Closing a device destroys all that was made on it.
+pub fn closing(fd: RawFd) -> bool {
+    release(fd).is_none()
+}
+
+/// Must be called before another descriptor is duplicated onto `fd`.
+pub fn replacing(fd: RawFd) -> Result<(), Errno> {
+    let Some(private) = release(fd) else { return Ok(()) };
+    private.step_aside()?;
+    release(fd);
+    protect(&private)
 }
 
 /// Must be called before `range` of this process's memory changes.

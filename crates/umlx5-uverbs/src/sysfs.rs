@@ -1,21 +1,54 @@
 //! The files through which programs find the device. They lie in the fabric's directory, under `sys`
 //! and `dev`, and the hooks lead the real paths there.
 
-use std::os::unix::fs::symlink;
+use std::fs::Permissions;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 use std::{fs, io};
 
 use umlx5_fabric::Fabric;
 use umlx5_nic::model::{self, Choice};
 
-/// What programs call the device.
-pub const DEVICE_NAME: &str = "mlx5_0";
+use crate::counters;
+pub use crate::counters::{Counter, is_counter};
+pub use crate::device_file::opened;
+
 pub(crate) const IEEE_VENDOR: u32 = 0x02c9;
 const PCI_VENDOR: u16 = 0x15b3;
-/// A domain that no machine has, so that nothing real is mistaken for the card.
-const PCI_ADDRESS: &str = "devices/pci75f5:00/75f5:00:00.0";
+/// A domain that no machine has, so that nothing real is mistaken for a card.
+const PCI_BUS: &str = "75f5:00";
+pub(crate) const NODE_DESCRIPTION: &str = "umlx5 software ConnectX";
+/// The port has a system image GUID, extended speeds, and a second mask that says which.
+pub(crate) const PORT_CAPABILITIES: u32 = 1 << 11 | 1 << 14 | 1 << 15;
+/// Any local address reaches a card, and every host has this interface.
+const INTERFACE: &str = "lo";
+/// As in sysfs, so that a write is refused and not lost.
+pub(crate) const READ_ONLY: u32 = 0o444;
 /// The device file is `/dev/zero`: a character device that anyone can open and map.
 const DEVICE_FILE: (&str, u32, u32) = ("/dev/zero", 1, 5);
+
+/// Entries of a real directory that the fabric has in their place, at the same path under its own.
+pub struct Graft {
+    /// The real directory.
+    pub parent: &'static str,
+    /// How the names of the entries start.
+    pub prefix: &'static str,
+    /// Whether they show when the directory is listed. Tools that scan the PCI bus need more than is here.
+    pub listed: bool,
+}
+
+/// All that programs see of the fabric's files.
+pub const GRAFTS: [Graft; 6] = [
+    Graft { parent: "/sys/class", prefix: "infiniband", listed: true },
+    Graft { parent: "/dev", prefix: "infiniband", listed: true },
+    Graft { parent: "/sys/class/misc", prefix: "rdma_cm", listed: true },
+    Graft { parent: "/sys/devices", prefix: "pci75f5:", listed: false },
+    Graft { parent: "/sys/bus/pci/devices", prefix: "75f5:", listed: false },
+    Graft { parent: "/sys/bus/pci/drivers", prefix: "mlx5_core", listed: false },
+];
+
+/// What programs call a card is this and its number.
+pub const DEVICE_PREFIX: &str = "mlx5_";
 
 /// What the port says of its speed. It limits nothing.
 pub(crate) struct Rate {
@@ -42,7 +75,7 @@ fn colons(bytes: &[u8]) -> String {
 /// Writes the files, unless they are there. Each tree appears whole.
 pub fn publish(fabric: &Fabric) -> io::Result<()> {
     let choice = Choice::from_settings(fabric.settings()).map_err(io::Error::other)?;
-    plant(fabric, "dev", |root| link(&root.join("infiniband/uverbs0"), DEVICE_FILE.0))?;
+    plant(fabric, "dev", |root| write_dev(root, &choice))?;
     plant(fabric, "sys", |root| write_sys(root, &choice))
 }
 
@@ -60,66 +93,116 @@ fn plant(
     fs::rename(draft.path(), &tree).or_else(|error| if tree.exists() { Ok(()) } else { Err(error) })
 }
 
+fn write_dev(root: &Path, choice: &Choice) -> io::Result<()> {
+    (0..choice.devices())
+        .try_for_each(|card| link(&root.join(format!("infiniband/uverbs{card}")), DEVICE_FILE.0))
+}
+
 fn write_sys(root: &Path, choice: &Choice) -> io::Result<()> {
-    let (host, port) = (choice.capabilities().host, model::port(0));
-    let pci = root.join(PCI_ADDRESS);
-    let (device, verbs) =
-        (pci.join("infiniband").join(DEVICE_NAME), pci.join("infiniband_verbs/uverbs0"));
-    let (id, first_port) = (host.pci_device_id(), device.join("ports/1"));
-    let firmware =
-        format!("{}.{}.{:04}", host.firmware_major(), host.firmware_minor(), host.firmware_patch());
-    let files = [
-        (&pci, "vendor", format!("{PCI_VENDOR:#06x}")),
-        (&pci, "device", format!("{id:#06x}")),
-        (
-            &pci,
-            "modalias",
-            format!("pci:v{PCI_VENDOR:08X}d{id:08X}sv{PCI_VENDOR:08X}sd00000000bc02sc07i00"),
-        ),
-        (&pci, "numa_node", "-1".to_owned()),
-        (&verbs, "abi_version", "1".to_owned()),
-        (&verbs, "dev", format!("{}:{}", DEVICE_FILE.1, DEVICE_FILE.2)),
-        (&verbs, "ibdev", DEVICE_NAME.to_owned()),
-        (&device, "node_type", "1: CA".to_owned()),
-        (&device, "node_desc", "umlx5 software ConnectX".to_owned()),
-        (&device, "node_guid", colons(&port.node_guid().to_be_bytes())),
-        (&device, "sys_image_guid", colons(&port.system_image_guid().to_be_bytes())),
-        (&device, "fw_ver", firmware),
-        (&device, "hca_type", format!("MT{id}")),
-        (&device, "hw_rev", "0x0".to_owned()),
-        (&device, "board_id", "UMLX5".to_owned()),
-        (&first_port, "state", format!("{}: ACTIVE", port.state())),
-        (&first_port, "phys_state", format!("{}: LinkUp", port.physical_state())),
-        (&first_port, "link_layer", "InfiniBand".to_owned()),
-        (&first_port, "rate", RATE.text.to_owned()),
-        (&first_port, "cap_mask", "0x00000000".to_owned()),
-        (&first_port, "lid", format!("{:#x}", port.lid())),
-        (&first_port, "lid_mask_count", "0".to_owned()),
-        (&first_port, "sm_lid", format!("{:#x}", port.sm_lid())),
-        (&first_port, "sm_sl", "0".to_owned()),
-        (&first_port, "gids/0", colons(&port.gid())),
-        (&first_port, "gid_attrs/types/0", "IB/RoCE v1".to_owned()),
-        (&first_port, "pkeys/0", "0xffff".to_owned()),
-        (&root.join("class/infiniband_verbs"), "abi_version", "6".to_owned()),
-    ];
-    for (directory, name, text) in files {
-        let path = directory.join(name);
-        fs::create_dir_all(path.parent().unwrap_or(directory))?;
-        fs::write(path, text + "\n")?;
-    }
-    fs::create_dir_all(root.join("bus/pci/drivers/mlx5_core"))?;
-    link(&pci.join("driver"), "../../../bus/pci/drivers/mlx5_core")?;
-    let slot = PCI_ADDRESS.rsplit('/').next().unwrap_or_default();
-    for (class, name, directory) in
-        [("infiniband", DEVICE_NAME, device), ("infiniband_verbs", "uverbs0", verbs)]
-    {
+    write(&root.join("class"), [("infiniband_verbs/abi_version", "6".to_owned())])?;
+    (0..choice.devices()).try_for_each(|card| write_card(root, choice, card))
+}
+
+fn write_card(root: &Path, choice: &Choice, card: u8) -> io::Result<()> {
+    let (host, port) = (choice.capabilities().host, model::port(card));
+    let (name, slot) = (format!("{DEVICE_PREFIX}{card}"), format!("{PCI_BUS}:{card:02x}.0"));
+    let address = format!("devices/pci{PCI_BUS}/{slot}");
+    let pci = root.join(&address);
+    write_pci(&pci, &slot, host.pci_device_id())?;
+    link(&root.join("bus/pci/devices").join(&slot), &format!("../../../{address}"))?;
+    link(&root.join("bus/pci/drivers/mlx5_core").join(&slot), &format!("../../../../{address}"))?;
+
+    // Makes the directory of the card's device in `class`.
+    let enrol = |class: &str, name: &str| {
+        let directory = pci.join(class).join(name);
         link(&directory.join("device"), &format!("../../../{slot}"))?;
+        link(&directory.join("subsystem"), &format!("../../../../../class/{class}"))?;
         link(
             &root.join("class").join(class).join(name),
-            &format!("../../{PCI_ADDRESS}/{class}/{name}"),
+            &format!("../../{address}/{class}/{name}"),
         )?;
-    }
-    Ok(())
+        io::Result::Ok(directory)
+    };
+    let character_device =
+        [("dev", format!("{}:{}", DEVICE_FILE.1, DEVICE_FILE.2)), ("ibdev", name.clone())];
+    let verbs = enrol("infiniband_verbs", &format!("uverbs{card}"))?;
+    write(&verbs, character_device.clone())?;
+    write(&verbs, [("abi_version", "1".to_owned())])?;
+
+    let device = enrol("infiniband", &name)?;
+    let firmware =
+        format!("{}.{}.{:04}", host.firmware_major(), host.firmware_minor(), host.firmware_patch());
+    let node = [
+        ("node_type", "1: CA".to_owned()),
+        ("node_desc", NODE_DESCRIPTION.to_owned()),
+        ("node_guid", colons(&port.node_guid().to_be_bytes())),
+        ("sys_image_guid", colons(&port.system_image_guid().to_be_bytes())),
+        ("fw_ver", firmware),
+        ("hca_type", format!("MT{}", host.pci_device_id())),
+        ("hw_rev", "0x0".to_owned()),
+        ("board_id", "UMLX5".to_owned()),
+        ("uevent", format!("NAME={name}")),
+    ];
+    write(&device, node)?;
+    write_port(&device.join("ports/1"), card)
+}
+
+fn write_pci(directory: &Path, slot: &str, id: u16) -> io::Result<()> {
+    let alias = format!("pci:v{PCI_VENDOR:08X}d{id:08X}sv{PCI_VENDOR:08X}sd00000000bc02sc07i00");
+    let event = format!(
+        "DRIVER=mlx5_core\nPCI_CLASS=20700\nPCI_ID={PCI_VENDOR:04X}:{id:04X}\n\
+         PCI_SLOT_NAME={slot}\nMODALIAS={alias}"
+    );
+    let files = [
+        ("vendor", format!("{PCI_VENDOR:#06x}")),
+        ("device", format!("{id:#06x}")),
+        ("subsystem_vendor", format!("{PCI_VENDOR:#06x}")),
+        ("subsystem_device", "0x0000".to_owned()),
+        ("class", "0x020700".to_owned()),
+        ("revision", "0x00".to_owned()),
+        ("modalias", alias),
+        ("uevent", event),
+        ("numa_node", "-1".to_owned()),
+    ];
+    write(directory, files)?;
+    link(&directory.join("local_cpulist"), "/sys/devices/system/cpu/online")?;
+    link(&directory.join("driver"), "../../../bus/pci/drivers/mlx5_core")?;
+    link(&directory.join("subsystem"), "../../../bus/pci")?;
+    link(&directory.join("net").join(INTERFACE), &format!("/sys/class/net/{INTERFACE}"))
+}
+
+fn write_port(directory: &Path, card: u8) -> io::Result<()> {
+    let port = model::port(card);
+    let files = [
+        ("state", format!("{}: ACTIVE", port.state())),
+        ("phys_state", format!("{}: LinkUp", port.physical_state())),
+        ("link_layer", "InfiniBand".to_owned()),
+        ("rate", RATE.text.to_owned()),
+        ("cap_mask", format!("{PORT_CAPABILITIES:#010x}")),
+        ("lid", format!("{:#x}", port.lid())),
+        ("lid_mask_count", "0".to_owned()),
+        ("sm_lid", format!("{:#x}", port.sm_lid())),
+        ("sm_sl", "0".to_owned()),
+        ("has_smi", "1".to_owned()),
+        ("gids/0", colons(&port.gid())),
+        ("gid_attrs/types/0", "IB/RoCE v1".to_owned()),
+        ("gid_attrs/ndevs/0", INTERFACE.to_owned()),
+        ("pkeys/0", "0xffff".to_owned()),
+    ];
+    write(directory, files)?;
+    write(&directory.join("counters"), counters::names().map(|name| (name, "0".to_owned())))
+}
+
+fn write(
+    directory: &Path,
+    files: impl IntoIterator<Item = (&'static str, String)>,
+) -> io::Result<()> {
+    files.into_iter().try_for_each(|(name, text)| {
+        let path = directory.join(name);
+        fs::create_dir_all(path.parent().unwrap_or(directory))?;
+        fs::write(&path, text + "\n")?;
+        fs::set_permissions(path, Permissions::from_mode(READ_ONLY))
+    })
 }
 
 fn link(path: &Path, target: &str) -> io::Result<()> {

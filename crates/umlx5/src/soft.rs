@@ -21,6 +21,8 @@ pub struct DeviceOptions {
     fabric: Option<PathBuf>,
     card: Option<String>,
     capabilities: Vec<(String, u32)>,
+    devices: Option<u8>,
+    device: u8,
     profile: Option<Profile>,
 }
 
@@ -44,6 +46,16 @@ impl DeviceOptions {
         self
     }
 
+    /// Gives the fabric this many cards, from 1 to 8.
+    pub fn devices(self, count: u8) -> Self {
+        Self { devices: Some(count), ..self }
+    }
+
+    /// Picks which of the fabric's cards to open: 1 is `mlx5_1`. The default is 0.
+    pub fn device(self, number: u8) -> Self {
+        Self { device: number, ..self }
+    }
+
     /// Sets how many keys are made ahead. The default is the profile that `UMLX5_CACHE_PROFILE`
     /// names, or else the small one.
     pub fn cache_profile(self, profile: Profile) -> Self {
@@ -61,15 +73,17 @@ impl DeviceOptions {
         for (name, value) in &self.capabilities {
             choice.set(name, &value.to_string())?;
         }
+        self.devices.iter().try_for_each(|count| choice.set_devices(&count.to_string()))?;
         let profile = self.profile.map_or_else(umlx5_soft::profile_from_environment, Ok)?;
         let inherited = std::env::var_os(FABRIC_VAR).filter(|directory| !directory.is_empty());
         let directory = self.fabric.clone().or(inherited.map(PathBuf::from));
-        let any_card = self.card.is_none() && self.capabilities.is_empty();
+        let any_card =
+            self.card.is_none() && self.capabilities.is_empty() && self.devices.is_none();
         let fabric = match directory.as_deref().filter(|_| any_card).map(Fabric::join) {
             Some(Ok(existing)) => existing,
             _ => Fabric::open(directory.as_deref(), &choice.settings())?,
         };
-        Ok(SoftDevice::open(&fabric, 0, profile)?)
+        Ok(SoftDevice::open(&fabric, self.device, profile)?)
     }
 }
 

@@ -223,6 +223,27 @@ cases! {
         freeing_a_small_block_keeps_its_key
         mprotect_after_registration
     }
+    discovery in [normal] {
+        relative_paths_lead_in_and_out
+        listings_show_the_device
+        tree_walks_show_the_device
+        the_interface_has_an_address
+    }
+    counters in [normal, no_process_vm] {
+        counters_count_words_and_packets
+    }
+    processes in [normal, second_rdma_core] {
+        threads_open_and_close_devices
+        children_of_a_busy_parent_open_their_own_device
+        connection_outlives_every_way_to_run_a_command
+        fork_safety_is_asked_for
+        exec_leaves_nothing_open
+        closing_unknown_descriptors
+        closing_ranges_of_unknown_descriptors
+        closing_unknown_descriptors_through_syscall
+        duplicating_over_unknown_descriptors
+        closing_every_descriptor_and_starting_again
+    }
     death in all {
         peer_killed_during_sends
         peer_killed_during_writes

@@ -2,6 +2,8 @@
 //!
 //! - `run` covers the command itself.
 //! - `cards` and `cache` cover the choice of card, and the key cache of a running program.
+//! - `devices` covers how stock tools find one card or several.
+//! - `guests` runs the programs in `programs/` under sanitizers, Valgrind and gdb.
 //! - `programs` runs the distribution's RDMA programs.
 //! - `rust_api` connects the Rust API to one of them.
 //! - `cases` runs the C programs in `cases/`, one for each rule, built around `harness/`.
@@ -35,6 +37,8 @@ macro_rules! in_settings {
 mod cache;
 mod cards;
 mod cases;
+mod devices;
+mod guests;
 mod programs;
 mod run;
 mod rust_api;

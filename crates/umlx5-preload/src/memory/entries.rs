@@ -16,8 +16,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::{mem, ptr};
 
-use super::patch::{PatchError, Site};
-use super::{SystemCall, effects, int, program_break};
+use super::patch::{Code, PatchError, Site};
+use super::{SystemCall, effects, int, program_break, sanitizer};
 use crate::interpose::fail;
 use crate::lock::Lock;
 
@@ -34,6 +34,8 @@ struct Entry {
     number: c_long,
     /// Set before the first patch.
     address: AtomicUsize,
+    /// Set if a breakpoint was in the way of the first patch: the code that glibc's file has there.
+    original: OnceLock<Code>,
 }
 
 /// In place of a system call number for `sbrk`, which has none. glibc's goes through `brk`, so it
@@ -90,6 +92,7 @@ pub(crate) fn watch() -> Result<(), WatchError> {
         // Outside our lock: the loader takes its own, under which a constructor may be patching.
         ENTRIES.iter().try_for_each(Entry::locate)?;
         PATCHING.with(|()| ENTRIES.iter().try_for_each(Entry::claim))?;
+        sanitizer::watch();
         WATCHING.store(true, Release);
     }
     Ok(())
@@ -109,7 +112,7 @@ pub(crate) unsafe fn recover_after_fork() {
 
 impl Entry {
     const fn new(name: &'static CStr, number: c_long) -> Self {
-        Self { name, number, address: AtomicUsize::new(0) }
+        Self { name, number, address: AtomicUsize::new(0), original: OnceLock::new() }
     }
 
     /// Finds glibc's own definition, whoever else defines the symbol.
@@ -123,6 +126,10 @@ impl Entry {
             return Err(WatchError::Missing(self.name));
         }
         self.address.store(address.expose_provenance(), Relaxed);
+        // SAFETY: it is a function in glibc.
+        if let Some(code) = unsafe { Site::of(address.addr()) }.code_under_breakpoint() {
+            self.original.get_or_init(|| code);
+        }
         Ok(())
     }
 
@@ -141,7 +148,7 @@ impl Entry {
             .position(|slot| *slot.get_or_init(|| route) == route)
             .ok_or(PatchError::Crowded)
             // SAFETY: with this route, the thunk does all that the entry did.
-            .and_then(|slot| unsafe { site.write_jump(THUNKS[slot] as usize) })
+            .and_then(|slot| unsafe { site.write_jump(THUNKS[slot] as usize, self.original.get()) })
             .map_err(|reason| WatchError::Unpatchable(self.name, reason))
     }
 }

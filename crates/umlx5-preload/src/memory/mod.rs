@@ -11,18 +11,17 @@
 mod effects;
 mod entries;
 mod patch;
+mod sanitizer;
 mod shared_segment;
 
-use std::arch::naked_asm;
 use std::ffi::{c_long, c_void};
 
 pub(crate) use self::entries::{recover_after_fork, watch};
-use crate::device;
-use crate::interpose::{Next, at_load, preserving_errno};
+use crate::descriptors;
+use crate::interpose::{Next, Registers, at_load, detour, preserving_errno};
 
 /// A system call as the kernel will see it.
 #[derive(Clone, Copy)]
-#[repr(C)]
 struct SystemCall {
     number: c_long,
     args: [usize; 6],
@@ -63,7 +62,7 @@ fn program_break() -> usize {
 
 /// An `int` argument, whose register has an undefined upper half.
 #[expect(clippy::cast_possible_truncation)]
-fn int(register: usize) -> i32 {
+pub(crate) fn int(register: usize) -> i32 {
     register.cast_signed() as i32
 }
 
@@ -71,38 +70,17 @@ static NEXT_SYSCALL: Next = Next::new(c"syscall");
 
 at_load!(NEXT_SYSCALL.address());
 
-/// Leaves by a jump, with the stack as it found it: `clone`, `vfork` and `rt_sigreturn` do not come
-/// back to a wrapper's frame.
-#[unsafe(naked)]
-#[unsafe(no_mangle)]
-unsafe extern "C" fn syscall() {
-    naked_asm!(
-        ".cfi_startproc",
-        // Seven pushes lay out a `SystemCall` and align the stack.
-        "push qword ptr [rsp + 8]",
-        ".cfi_adjust_cfa_offset 8",
-        ".irp register, r9, r8, rcx, rdx, rsi, rdi",
-        "push \\register",
-        ".cfi_adjust_cfa_offset 8",
-        ".endr",
-        "mov rdi, rsp",
-        "call {before}",
-        ".irp register, rdi, rsi, rdx, rcx, r8, r9, r11",
-        "pop \\register",
-        ".cfi_adjust_cfa_offset -8",
-        ".endr",
-        "jmp rax",
-        ".cfi_endproc",
-        before = sym before_syscall,
-    )
+pub(crate) fn next_syscall() -> *mut c_void {
+    NEXT_SYSCALL.address().expect("glibc defines syscall").as_ptr()
 }
 
-/// Returns the function that makes the call.
-extern "C" fn before_syscall(call: &SystemCall) -> *mut c_void {
-    if call.number == libc::SYS_close {
-        device::closing(int(call.args[0]));
-    } else if entries::is_watching() {
-        call.announce();
+// `clone`, `vfork` and `rt_sigreturn` do not come back to a wrapper's frame.
+detour!(syscall, before_syscall);
+
+extern "C" fn before_syscall(registers: &mut Registers) -> *mut c_void {
+    let [number, args @ ..] = *registers;
+    if entries::is_watching() {
+        SystemCall { number: number.cast_signed() as c_long, args }.announce();
     }
-    NEXT_SYSCALL.address().expect("glibc defines syscall").as_ptr()
+    descriptors::stand_in(registers).unwrap_or_else(next_syscall)
 }

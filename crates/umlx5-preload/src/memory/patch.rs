@@ -4,30 +4,39 @@
 //! most wrappers it covers exactly one instruction, the load of the system call number. In `mmap`,
 //! `mremap` and `pkey_mprotect` it covers two, and a thread that is descheduled between those at
 //! that moment would resume inside it.
+//!
+//! A debugger's breakpoint replaces the first byte, and the debugger puts the old one back whenever it
+//! likes. So under a breakpoint that byte stays, and is made the start of something harmless.
 #![allow(unsafe_code)]
 
 use std::arch::asm;
+use std::ffi::{CStr, OsStr};
+use std::fs::File;
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
 use std::ptr;
 
 use rustix::io::Errno;
 use rustix::mm::{MprotectFlags, mprotect};
+use umlx5_hw::valgrind;
 
 use crate::PAGE_SIZE;
 
-const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
+const ENDBR64_LEN: usize = 4;
 const JMP_REL32: u8 = 0xe9;
 const JMP_REL32_LEN: usize = 5;
 const INT3: u8 = 0xcc;
 const CACHE_LINE: usize = 64;
 
 /// Enough code to hold the longest jump that we recognise.
-type Code = [u8; 14];
+pub(super) type Code = [u8; 14];
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum PatchError {
     #[error("this process may not make code writable: {0}")]
     Unwritable(Errno),
-    #[error("a breakpoint is on its first instruction; set it once the device is open")]
+    #[error("a breakpoint is in the way; set it once the device is open")]
     Breakpoint,
     #[error("it is loaded more than 2 GiB from umlx5")]
     OutOfReach,
@@ -46,8 +55,8 @@ impl Site {
     /// `function` is the address of a function in glibc.
     pub(super) unsafe fn of(function: usize) -> Self {
         // The landing pad stays, for indirect calls.
-        let has_landing_pad = Self(function).code().starts_with(&ENDBR64);
-        Self(if has_landing_pad { function + ENDBR64.len() } else { function })
+        let has_landing_pad = matches!(Self(function).code(), [0xf3 | INT3, 0x0f, 0x1e, 0xfa, ..]);
+        Self(if has_landing_pad { function + ENDBR64_LEN } else { function })
     }
 
     fn code(&self) -> Code {
@@ -60,34 +69,73 @@ impl Site {
         decode_jump(self.0, self.code())
     }
 
+    /// What glibc's file has here, if a breakpoint may be hiding some of it. It takes the loader's lock.
+    pub(super) fn code_under_breakpoint(&self) -> Option<Code> {
+        self.code().contains(&INT3).then_some(())?;
+        let mut found = MaybeUninit::uninit();
+        // SAFETY: `dladdr` fills in the structure when it succeeds, and the name is a C string.
+        let (file, base) = unsafe {
+            let known = libc::dladdr(ptr::with_exposed_provenance(self.0), found.as_mut_ptr()) != 0;
+            let found = known.then(|| found.assume_init())?;
+            (OsStr::from_bytes(CStr::from_ptr(found.dli_fname).to_bytes()), found.dli_fbase.addr())
+        };
+        let mut code = Code::default();
+        File::open(file).ok()?.read_exact_at(&mut code, (self.0 - base) as u64).ok()?;
+        Some(code)
+    }
+
     /// # Safety
     ///
     /// `target` can stand in for the function for the rest of the process's life.
-    pub(super) unsafe fn write_jump(&self, target: usize) -> Result<(), PatchError> {
-        let [first, _, _, _, _, kept @ .., _, _, _, _, _, _] = self.code();
-        if first == INT3 {
-            // The debugger would later put the old byte back over ours.
-            return Err(PatchError::Breakpoint);
-        }
-        if self.0 % CACHE_LINE + size_of::<u64>() > CACHE_LINE {
+    pub(super) unsafe fn write_jump(
+        &self,
+        target: usize,
+        original: Option<&Code>,
+    ) -> Result<(), PatchError> {
+        let mut code = self.code();
+        let (kept, filler) = match (code[0], original) {
+            (INT3, Some(original)) if code[1..] == original[1..] => lead_in(original[0])?,
+            (INT3, _) => return Err(PatchError::Breakpoint),
+            (_, Some(original))
+                if (1..JMP_REL32_LEN).any(|at| code[at] == INT3 && original[at] != INT3) =>
+            {
+                return Err(PatchError::Breakpoint);
+            }
+            _ => (0, None),
+        };
+        let (place, word) = (self.0 + kept, &mut code[kept..][..size_of::<u64>()]);
+        if place % CACHE_LINE + word.len() > CACHE_LINE {
             return Err(PatchError::Misaligned);
         }
-        let mut word = [0; size_of::<u64>()];
-        word[..JMP_REL32_LEN]
-            .copy_from_slice(&encode_jump(self.0, target).ok_or(PatchError::OutOfReach)?);
-        word[JMP_REL32_LEN..].copy_from_slice(&kept);
+        let filler = filler.as_slice();
+        let jump = encode_jump(place + filler.len(), target).ok_or(PatchError::OutOfReach)?;
+        word.iter_mut().zip(filler.iter().chain(&jump)).for_each(|(old, new)| *old = *new);
+        let bits = u64::from_le_bytes(std::array::from_fn(|at| word[at]));
 
-        let page = ptr::with_exposed_provenance_mut(self.0 - self.0 % PAGE_SIZE);
+        let page = ptr::with_exposed_provenance_mut(place - place % PAGE_SIZE);
         let text = MprotectFlags::READ | MprotectFlags::EXEC;
         // SAFETY: the page stays executable throughout, and a store within a cache line is atomic.
         unsafe {
             mprotect(page, PAGE_SIZE, text | MprotectFlags::WRITE)
                 .map_err(PatchError::Unwritable)?;
-            let bits = u64::from_le_bytes(word);
-            asm!("xchg [{}], {}", in(reg) self.0, inout(reg) bits => _, options(nostack));
-            discard_valgrind_translations(self.0, word.len());
+            asm!("xchg [{}], {}", in(reg) place, inout(reg) bits => _, options(nostack));
+            valgrind::code_changed(place..place + word.len());
             mprotect(page, PAGE_SIZE, text).map_err(PatchError::Unwritable)
         }
+    }
+}
+
+/// For code that must start with the byte `first`: how many bytes to keep, and what to put between
+/// them and the jump, so that no argument changes.
+fn lead_in(first: u8) -> Result<(usize, Option<u8>), PatchError> {
+    match first {
+        // mov eax, number
+        0xb8 => Ok((5, None)),
+        // A REX prefix, which a jump ignores.
+        0x40..=0x4f => Ok((1, None)),
+        // A push, and the pop that undoes it.
+        0x50..=0x57 => Ok((1, Some(first + 8))),
+        _ => Err(PatchError::Breakpoint),
     }
 }
 
@@ -110,20 +158,6 @@ fn decode_jump(at: usize, code: Code) -> Option<usize> {
         // jmp [rip]
         | [0xff, 0x25, 0, 0, 0, 0, target @ ..] => Some(usize::from_le_bytes(target)),
         _ => None,
-    }
-}
-
-/// Valgrind runs its own translation of the code, and expects a file's code never to change.
-fn discard_valgrind_translations(start: usize, len: usize) {
-    const DISCARD_TRANSLATIONS: usize = 0x1002;
-    let request = [DISCARD_TRANSLATIONS, start, len, 0, 0, 0];
-    // SAFETY: on a processor this does nothing, since the rotations add up to two full turns.
-    // Valgrind takes it as a client request, and only reads the array.
-    unsafe {
-        asm!(
-            "rol rdi, 3", "rol rdi, 13", "rol rdi, 61", "rol rdi, 51", "xchg rbx, rbx",
-            in("rax") &raw const request, inout("rdx") 0_usize => _, options(nostack),
-        );
     }
 }
 

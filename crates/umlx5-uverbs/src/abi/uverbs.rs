@@ -96,7 +96,7 @@ structures! {
     }
     QueryPort = "ib_uverbs_query_port" { _response: u64, port_num: u8, _reserved: [u8; 7] }
     PortAttributes = "ib_uverbs_query_port_resp" {
-        _port_cap_flags: u32, max_msg_sz: u32, _violations: [u32; 2], gid_tbl_len: u32, pkey_tbl_len: u16,
+        port_cap_flags: u32, max_msg_sz: u32, _violations: [u32; 2], gid_tbl_len: u32, pkey_tbl_len: u16,
         lid: u16, sm_lid: u16, state: u8, max_mtu: u8, active_mtu: u8, _lmc: u8, max_vl_num: u8, _sm_sl: u8,
         subnet_timeout: u8, _init_type_reply: u8, active_width: u8, active_speed: u8, phys_state: u8,
         link_layer: u8, _flags: u16,

@@ -21,15 +21,15 @@ use crate::context::{Context, word};
 use crate::errno::{Failure, unless};
 use crate::event_file::EventFile;
 use crate::process::{self, Open};
-use crate::sysfs;
+use crate::{device_file, sysfs};
 
 /// The card has one thread, so more vectors would be no more parallel.
 pub(super) const COMPLETION_VECTORS: u32 = 1;
 /// As in Linux: what fits in 512 bytes after the control and remote segments.
 const MAX_GATHER: u32 = 30;
 
-fn open(fabric: &Path) -> Result<SoftDevice, Box<dyn std::error::Error>> {
-    Ok(SoftDevice::open(&Fabric::join(fabric)?, 0, umlx5_soft::profile_from_environment()?)?)
+fn open(fabric: &Path, card: u8) -> Result<SoftDevice, Box<dyn std::error::Error>> {
+    Ok(SoftDevice::open(&Fabric::join(fabric)?, card, umlx5_soft::profile_from_environment()?)?)
 }
 
 pub(super) fn get_context(fabric: &Path, call: &mut Call<'_>) -> Outcome {
@@ -45,11 +45,15 @@ pub(super) fn get_context(fabric: &Path, call: &mut Call<'_>) -> Outcome {
     unless(!modern, "rdma-core before version 29")?;
 
     let (alarms, async_fd) = EventFile::new(size_of::<uverbs::AsyncEvent>())?;
-    let soft = open(fabric).map_err(|error| {
+    let card = device_file::card_of(call.fd)?;
+    let soft = open(fabric, card).map_err(|error| {
         // The library asks twice, the second time without DEVX. No errno could say this much.
         if request.flags != 0 {
-            let _ =
-                writeln!(std::io::stderr(), "umlx5: cannot open {}: {error}", sysfs::DEVICE_NAME);
+            let _ = writeln!(
+                std::io::stderr(),
+                "umlx5: cannot open {}{card}: {error}",
+                sysfs::DEVICE_PREFIX
+            );
         }
         Errno::NODEV
     })?;
@@ -180,6 +184,7 @@ pub(super) fn query_port(context: &Context, call: &mut Call<'_>) -> Outcome {
     call.expect_output::<uverbs::PortAttributes>(CORE_OUT)?;
     let response = uverbs::PortAttributes {
         max_msg_sz: 1 << context.device.caps().log_max_msg(),
+        port_cap_flags: sysfs::PORT_CAPABILITIES,
         gid_tbl_len: 1,
         pkey_tbl_len: 1,
         lid: found.lid(),

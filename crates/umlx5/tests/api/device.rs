@@ -25,11 +25,28 @@ fn a_fabric_keeps_its_card() {
 }
 
 #[test]
+fn a_message_crosses_from_one_card_to_another() {
+    let fabric = tempfile::tempdir().unwrap();
+    let options = Device::options().fabric(fabric.path()).devices(2);
+    let domains = [0, 1].map(|card| options.clone().device(card).open().unwrap().domain().unwrap());
+    let [near, far] = domains.each_ref().map(|domain| End::new(domain, &QueuePairOptions::new()));
+    assert_eq!([near.qp.address().lid, far.qp.address().lid], [1, 2]);
+    near.qp.connect(far.qp.address()).unwrap();
+    far.qp.connect(near.qp.address()).unwrap();
+    far.qp.receive(0, Buffer::from(vec![0; 2])).unwrap();
+    near.run(Op::send(b"hi"));
+    assert_eq!(Vec::from(far.done().into_buffer().unwrap()), b"hi");
+    let missing = options.device(2).open().unwrap_err();
+    assert!(missing.to_string().contains("no card 2"), "{missing}");
+}
+
+#[test]
 fn a_wrong_choice_names_the_right_ones() {
     let fabric = tempfile::tempdir().unwrap();
     let options = || Device::options().fabric(fabric.path());
     for (options, hint) in [
         (options().card("cx9"), "connectx-7"),
+        (options().devices(9), "from 1 to 8"),
         (options().capability("odp", 1), "log_max_msg"),
         (options().capability("log_max_msg", 300), "from 8 to 30"),
     ] {

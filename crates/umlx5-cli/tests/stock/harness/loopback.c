@@ -25,7 +25,7 @@ enum ibv_wc_status write_word(struct ibv_pd *pd, uint32_t rkey, const void *addr
 
 void check_reaches(const char *where, struct ibv_pd *pd, uint32_t rkey, void *address)
 {
-    static uint64_t word;
+    static _Thread_local uint64_t word;
     word += 0x0123456789abcdef;
     check_eq(where, "the write's status", write_word(pd, rkey, address, word), IBV_WC_SUCCESS);
     check_same(where, address, (uint8_t *)&word, sizeof word);

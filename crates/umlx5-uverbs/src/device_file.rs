@@ -1,0 +1,44 @@
+//! Which card a descriptor of a device file stands for.
+//!
+//! Every such file is the same real device. So the card's number goes where the kernel keeps the
+//! signal for an open file's asynchronous I/O, which that device never sends. It then follows the
+//! descriptor through `dup`, `fork` and `exec`.
+
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+use std::os::fd::RawFd;
+
+use rustix::io::Errno;
+
+const F_SETSIG: c_int = 10;
+const F_GETSIG: c_int = 11;
+
+fn control(fd: RawFd, command: c_int, argument: c_int) -> Result<c_int, Errno> {
+    // SAFETY: the commands take an integer, and the kernel checks the descriptor.
+    match unsafe { libc::fcntl(fd, command, argument) } {
+        ..0 => Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)),
+        answer => Ok(answer),
+    }
+}
+
+/// Must be called when the program has opened `fd` on `path`, which is absolute and one of the fabric's.
+pub fn opened(path: &[u8], fd: RawFd) -> Result<(), Errno> {
+    let card = |kind| -> Option<u8> {
+        str::from_utf8(path)
+            .ok()?
+            .strip_prefix("/dev/infiniband/")?
+            .strip_prefix(kind)?
+            .parse()
+            .ok()
+    };
+    match card("uverbs") {
+        Some(card @ 1..) => control(fd, F_SETSIG, card.into()).map(drop),
+        _ => Ok(()),
+    }
+}
+
+/// The card behind `fd`, which is open on a verbs device file.
+pub(crate) fn card_of(fd: RawFd) -> Result<u8, Errno> {
+    control(fd, F_GETSIG, 0)?.try_into().map_err(|_| Errno::NODEV)
+}
