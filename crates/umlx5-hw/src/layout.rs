@@ -66,6 +66,7 @@ impl Field for u64 {
 }
 
 /// Stores `$type` as the `$raw` that `$to` turns it into and `$from` turns back.
+#[macro_export]
 macro_rules! field_as {
     ($type:ty, $raw:ty, $from:expr, $to:expr) => {
         impl $crate::layout::Field for $type {
@@ -105,6 +106,8 @@ impl<const N: usize> Field for [u8; N] {
     }
 }
 
+#[doc(hidden)]
+#[macro_export]
 macro_rules! first {
     ($first:expr $(, $rest:expr)?) => {
         $first
@@ -112,7 +115,9 @@ macro_rules! first {
 }
 
 /// Declares a structure of `[size]` bytes. A field reads `name: type = offset, width`, followed by
-/// `in "member"` where C has another name for it or packs it with others.
+/// `in "member"` where C has another name for it or packs it with others. The calling crate depends on
+/// `pastey` and `zerocopy`.
+#[macro_export]
 macro_rules! layout {
     ($(
         $(#[$meta:meta])*
@@ -170,18 +175,19 @@ macro_rules! layout {
             const C_NAME: &str = $c_name;
             const FIELDS: &[$crate::layout::FieldInfo] = &[$($crate::layout::FieldInfo {
                 name: stringify!($field),
-                c_member: first!($($member,)? stringify!($field)),
+                c_member: $crate::first!($($member,)? stringify!($field)),
                 offset: $offset,
                 width: $width,
             }),*];
         }
 
-        field_as!($name, [u8; $size], Self, |value: Self| value.0);
+        $crate::field_as!($name, [u8; $size], Self, |value: Self| value.0);
     )*};
 }
 
 /// Declares named numbers, keeping unknown ones representable. C names each `"prefix"` + its name,
 /// or + what follows `in`.
+#[macro_export]
 macro_rules! codes {
     ($(
         $(#[$meta:meta])*
@@ -194,7 +200,7 @@ macro_rules! codes {
         pub struct $name(pub $raw);
 
         impl $name {$(
-            #[doc = concat!("`", $prefix, first!($($c_name,)? stringify!($code)), "`.")]
+            #[doc = concat!("`", $prefix, $crate::first!($($c_name,)? stringify!($code)), "`.")]
             pub const $code: Self = Self($value);
         )*}
 
@@ -209,10 +215,10 @@ macro_rules! codes {
 
         impl $crate::layout::Codes for $name {
             const C_VALUES: &[(&str, u64)] =
-                &[$((concat!($prefix, first!($($c_name,)? stringify!($code))), $value)),*];
+                &[$((concat!($prefix, $crate::first!($($c_name,)? stringify!($code))), $value)),*];
         }
 
-        field_as!($name, $raw, Self, |value: Self| value.0);
+        $crate::field_as!($name, $raw, Self, |value: Self| value.0);
     )*};
 }
 
@@ -228,7 +234,7 @@ macro_rules! flags {
             $(#[$meta])*
             #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
             pub struct $name: $raw {$(
-                #[doc = concat!("`", $prefix, first!($($c_name,)? stringify!($flag)), "`.")]
+                #[doc = concat!("`", $prefix, $crate::first!($($c_name,)? stringify!($flag)), "`.")]
                 $(#[doc = $doc])*
                 const $flag = 1 << $bit;
             )*}
@@ -236,10 +242,10 @@ macro_rules! flags {
 
         impl $crate::layout::Codes for $name {
             const C_VALUES: &[(&str, u64)] =
-                &[$((concat!($prefix, first!($($c_name,)? stringify!($flag))), 1 << $bit)),*];
+                &[$((concat!($prefix, $crate::first!($($c_name,)? stringify!($flag))), 1 << $bit)),*];
         }
 
-        field_as!($name, $raw, Self::from_bits_retain, |value: Self| value.bits());
+        $crate::field_as!($name, $raw, Self::from_bits_retain, |value: Self| value.bits());
     )*};
 }
 

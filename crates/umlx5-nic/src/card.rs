@@ -138,6 +138,11 @@ impl Card {
         self.shared.member.fabric()
     }
 
+    /// Its place in the fabric.
+    pub fn member(&self) -> &Member {
+        &self.shared.member
+    }
+
     /// Sets who answers [`Fabric::ask`]. Only the first call counts.
     pub fn on_question(&self, answerer: Answerer) {
         self.shared.answerer.get_or_init(|| answerer);
