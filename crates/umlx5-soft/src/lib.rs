@@ -3,6 +3,7 @@
 //! The two know nothing of each other. This crate puts them together for whoever opens a device, and
 //! lets tools reach the result while it runs ([`control`]).
 
+mod connections;
 pub mod control;
 
 use std::sync::Arc;

@@ -1,17 +1,20 @@
 //! An open device.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
+use umlx5_cm::Manager;
 use umlx5_driver::{self as driver, DoorbellPage};
 
 use crate::cache::{BucketReport, Tuning};
 use crate::soft::Sharer;
-use crate::{CompletionQueue, DeviceOptions, Domain, Result};
+use crate::{CompletionQueue, DeviceOptions, Domain, Result, lock};
 
 /// An open card and its driver. Clones are the same device.
 #[derive(Clone)]
 pub struct Device {
+    /// Started by the first call that needs it.
+    manager: Arc<Mutex<Option<Manager>>>,
     pub(crate) page: Arc<DoorbellPage>,
     pub(crate) driver: Arc<driver::Device>,
     pub(crate) sharer: Sharer,
@@ -51,7 +54,14 @@ impl Device {
     }
 
     pub(crate) fn new(driver: Arc<driver::Device>, sharer: Sharer) -> Result<Self> {
-        Ok(Self { page: DoorbellPage::new(&driver)?, driver, sharer })
+        Ok(Self { manager: Arc::default(), page: DoorbellPage::new(&driver)?, driver, sharer })
+    }
+
+    pub(crate) fn manager(&self) -> Result<Manager> {
+        match &mut *lock(&self.manager) {
+            Some(manager) => Ok(manager.clone()),
+            none => Ok(none.insert(self.sharer.connection_manager(&self.driver)?).clone()),
+        }
     }
 
     /// What it can do.

@@ -1,8 +1,10 @@
 //! Why a call is refused, and how it gives back what it was given.
 
 use std::fmt;
+use std::net::SocketAddr;
 use std::ops::{Bound, Range, RangeBounds};
 
+pub use umlx5_cm::Error as ConnectionError;
 pub use umlx5_driver::Error as DriverError;
 
 use crate::Failure;
@@ -45,12 +47,26 @@ pub enum Error {
     QueueFull,
     #[error("the memory needs {needed} keys, and the pool has {free} free")]
     PoolEmpty { needed: usize, free: usize },
-    #[error("no completion came in time")]
+    #[error("nothing came in time")]
     TimedOut,
     #[error(
         "{0:?} is not an address, which is LID:QPN:PSN:GID in 4, 6, 6 and 32 hexadecimal digits"
     )]
     Address(String),
+    #[error("not an IP address and port: {0}")]
+    SocketAddress(std::io::Error),
+    #[error("nobody listens at {0}")]
+    NoListener(SocketAddr),
+    /// `reason` is that of the InfiniBand specification: 28 if the peer's program refused, or died.
+    /// The private data is padded with zeros.
+    #[error("the peer refused the connection, for reason {reason}")]
+    Refused { reason: u16, private_data: Vec<u8> },
+    #[error("the peer does not answer")]
+    Unreachable,
+    #[error("the peer has disconnected or died")]
+    Disconnected,
+    #[error(transparent)]
+    Connection(#[from] ConnectionError),
     #[error(transparent)]
     Failed(#[from] Failure),
     #[error(transparent)]

@@ -39,6 +39,7 @@
 //! Every object keeps its parents alive, and is `Send` and `Sync`. A child of `fork` must neither use
 //! nor drop its parent's.
 
+mod connection;
 mod device;
 mod domain;
 mod error;
@@ -52,9 +53,10 @@ pub mod soft;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use connection::{Connecting, Connection, Listener, Request};
 pub use device::{Capabilities, Device};
 pub use domain::Domain;
-pub use error::{DriverError, Error, Rejected, Result};
+pub use error::{ConnectionError, DriverError, Error, Rejected, Result};
 pub use memory::{Buffer, Memory};
 pub use pool::{FmrMapping, FmrPool, FmrPoolOptions, Mapping};
 pub use queue::{

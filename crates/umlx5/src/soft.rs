@@ -96,6 +96,14 @@ impl Sharer {
     pub(crate) fn share(&self, length: usize) -> Option<Segment> {
         self.0.share(length).ok()
     }
+
+    /// Starts the connection manager of `driver`, which runs on this card.
+    pub(crate) fn connection_manager(
+        &self,
+        driver: &Arc<umlx5_driver::Device>,
+    ) -> Result<umlx5_cm::Manager> {
+        Ok(SoftDevice { device: driver.clone(), card: self.0.clone() }.connection_manager()?)
+    }
 }
 
 #[cfg(test)]

@@ -34,6 +34,21 @@ impl Wake for Unpark {
     }
 }
 
+/// Sleeps between calls of `poll` until that is ready, or the time is up.
+pub(crate) fn block_on<T>(
+    timeout: Duration,
+    mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>,
+) -> Option<T> {
+    thread_local!(static UNPARK: Waker = Arc::new(Unpark(thread::current())).into());
+    let (start, waker) = (Instant::now(), UNPARK.with(Waker::clone));
+    loop {
+        match poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(value) => return Some(value),
+            Poll::Pending => thread::park_timeout(timeout.checked_sub(start.elapsed())?),
+        }
+    }
+}
+
 impl CompletionQueue {
     pub(crate) fn new(device: &Device, entries: usize) -> Result<Self> {
         let sleepers = Arc::new(Mutex::new(Vec::new()));
@@ -63,7 +78,6 @@ impl CompletionQueue {
     }
 
     fn wait_longer(&self, timeout: Duration) -> Result<Completion> {
-        thread_local!(static UNPARK: Waker = Arc::new(Unpark(thread::current())).into());
         let start = Instant::now();
         while start.elapsed() < SPIN.min(timeout) {
             // Several polls take as long as one look at the clock.
@@ -71,14 +85,8 @@ impl CompletionQueue {
                 return Ok(completion);
             }
         }
-        let waker = UNPARK.with(Waker::clone);
-        while let Some(left) = timeout.checked_sub(start.elapsed()) {
-            match self.poll_next(&mut Context::from_waker(&waker)) {
-                Poll::Ready(completion) => return Ok(completion),
-                Poll::Pending => thread::park_timeout(left),
-            }
-        }
-        self.poll().ok_or(Error::TimedOut)
+        let left = timeout.saturating_sub(start.elapsed());
+        block_on(left, |context| self.poll_next(context)).ok_or(Error::TimedOut)
     }
 
     /// Awaits the next completion, on any runtime. Dropping the future loses nothing.

@@ -108,10 +108,22 @@ impl QueuePair {
     /// Connects it to `peer`, once in its life. The peer must do likewise before the first request
     /// runs out of [retries](QueuePairOptions::timeout).
     pub fn connect(&self, peer: Address) -> Result<()> {
+        self.enter_connected(self.options.connecting(
+            self.address,
+            peer,
+            self.pd.device().caps(),
+        )?)
+    }
+
+    pub(super) fn check_unconnected(&self) -> Result<()> {
         require(self.with_send_queue(|queue| !queue.connected), || {
             Error::Invalid("a queue pair connects only once")
-        })?;
-        for change in self.options.connecting(self.address, peer, self.pd.device().caps())? {
+        })
+    }
+
+    pub(super) fn enter_connected(&self, changes: [Attributes; 2]) -> Result<()> {
+        self.check_unconnected()?;
+        for change in changes {
             self.qp.modify(&change)?;
         }
         self.with_send_queue(|queue| queue.connected = true);
@@ -121,7 +133,11 @@ impl QueuePair {
     /// Stops it for good. Every request that is outstanding, or is posted later, completes as
     /// [flushed](crate::Status::Flushed). The peer is not told.
     pub fn disconnect(&self) -> Result<()> {
-        let _ = self.fate.cause.set(Arc::new(Error::Invalid("this end was disconnected")));
+        self.stop(Error::Invalid("this end was disconnected"))
+    }
+
+    pub(crate) fn stop(&self, cause: Error) -> Result<()> {
+        let _ = self.fate.cause.set(Arc::new(cause));
         self.enter(QpState::ERROR)?;
         self.with_send_queue(|queue| queue.connected = true);
         Ok(())

@@ -18,6 +18,7 @@ macro_rules! refused {
 }
 
 mod buffers;
+mod connections;
 mod device;
 mod fast_pool;
 mod fmr_pool;
