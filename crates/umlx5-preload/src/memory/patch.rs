@@ -96,6 +96,8 @@ impl Site {
         let (kept, filler) = match (code[0], original) {
             (INT3, Some(original)) if code[1..] == original[1..] => lead_in(original[0])?,
             (INT3, _) => return Err(PatchError::Breakpoint),
+            // The distance in another library's jump may hold any byte.
+            _ if self.jump_target().is_some() => (0, None),
             (_, Some(original))
                 if (1..JMP_REL32_LEN).any(|at| code[at] == INT3 && original[at] != INT3) =>
             {
