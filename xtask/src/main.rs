@@ -75,9 +75,11 @@ fn test(arguments: &[String]) -> Result<()> {
     let mut cargo = setup::cargo();
     cargo.args(["test", "--workspace"]).args(arguments);
     if std::env::var_os(RDMA_CORE_VAR).is_none() {
-        match setup::conda_package("rdma-core", "65")? {
+        match setup::conda_prefix()? {
             Some(prefix) => _ = cargo.env(RDMA_CORE_VAR, prefix),
-            None => eprintln!("xtask: no micromamba, so the tests on rdma-core 65 are left out"),
+            None => eprintln!(
+                "xtask: no micromamba, so the tests on rdma-core 65 and UCX 1.22 are left out"
+            ),
         }
     }
     setup::run_visibly(&mut cargo)

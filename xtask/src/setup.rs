@@ -65,16 +65,22 @@ fn apt_get() -> Command {
     command
 }
 
-/// The prefix of a conda-forge package, installed on first use, or `None` without micromamba.
-pub(crate) fn conda_package(name: &str, version: &str) -> Result<Option<PathBuf>> {
-    let prefix = target_folder().join("conda").join(format!("{name}-{version}"));
+/// The prefix of conda-forge's newer rdma-core and UCX, installed on first use, or `None` without
+/// micromamba.
+pub(crate) fn conda_prefix() -> Result<Option<PathBuf>> {
+    const PACKAGES: [&str; 2] = ["rdma-core=65", "ucx=1.22"];
+    let prefix = target_folder().join("conda").join(PACKAGES.join("-").replace('=', "-"));
     // Written last, so that an interrupted installation is repeated.
     let stamp = prefix.join(".complete");
     if !stamp.exists() {
         if !is_on_path("micromamba") {
             return Ok(None);
         }
-        eprintln!("xtask: installing {name} {version} from conda-forge in {}", prefix.display());
+        eprintln!(
+            "xtask: installing {} from conda-forge in {}",
+            PACKAGES.join(" "),
+            prefix.display()
+        );
         if prefix.exists() {
             fs::remove_dir_all(&prefix)?;
         }
@@ -83,7 +89,7 @@ pub(crate) fn conda_package(name: &str, version: &str) -> Result<Option<PathBuf>
                 .args(["create", "--yes", "--quiet", "--override-channels", "-c", "conda-forge"])
                 .arg("--prefix")
                 .arg(&prefix)
-                .arg(format!("{name}={version}")),
+                .args(PACKAGES),
         )?;
         fs::write(stamp, "")?;
     }

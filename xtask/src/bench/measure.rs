@@ -101,7 +101,7 @@ pub(super) struct Contenders {
 
 impl Contenders {
     pub(super) fn prepare() -> Result<Self> {
-        let conda_ucx = setup::conda_package("ucx", "1.22")?;
+        let conda_ucx = setup::conda_prefix()?;
         let debian_ucx = conda_ucx.is_none().then_some("ucx-utils");
         setup::install_packages(
             &[setup::TO_RUN, setup::TO_COMPILE, debian_ucx.as_slice()].concat(),

@@ -4,12 +4,13 @@
 //! - `cards` and `cache` cover the choice of card, and the key cache of a running program.
 //! - `devices` covers how stock tools find one card or several.
 //! - `guests` runs the programs in `programs/` under sanitizers, Valgrind and gdb.
+//! - `middleware` runs UCX and Open MPI.
 //! - `programs` runs the distribution's RDMA programs.
 //! - `rust_api` connects the Rust API to one of them.
 //! - `cases` runs the C programs in `cases/`, one for each rule, built around `harness/`.
 //!
 //! A test's last name is its [`sandbox::Setting`]. `UMLX5_TEST_RDMA_CORE` gives the prefix of a
-//! second rdma-core, and `UMLX5_TEST_SEED` varies the seeded cases.
+//! second rdma-core and UCX, and `UMLX5_TEST_SEED` varies the seeded cases.
 
 /// Makes a module of tests that each call `$body` with a sandbox in one of the settings.
 macro_rules! in_settings {
@@ -39,6 +40,7 @@ mod cards;
 mod cases;
 mod devices;
 mod guests;
+mod middleware;
 mod programs;
 mod run;
 mod rust_api;

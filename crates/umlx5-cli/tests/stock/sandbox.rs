@@ -23,6 +23,8 @@ pub(crate) struct Setting {
     core: Option<usize>,
     denies_process_vm: bool,
     rdma_core: Option<PathBuf>,
+    /// Whether the UCX beside the second rdma-core is wanted too.
+    ucx: bool,
 }
 
 /// Each gives `None` if this machine cannot provide the setting.
@@ -48,6 +50,10 @@ impl Setting {
             return None;
         };
         Some(Self { rdma_core: Some(prefix.into()), ..Self::default() })
+    }
+
+    pub(crate) fn second_ucx() -> Option<Self> {
+        Some(Self { ucx: true, ..Self::second_rdma_core()? })
     }
 }
 
@@ -104,10 +110,17 @@ impl Sandbox {
         }
         let copy = self.path("rdma-core");
         let script = r#"mkdir "$0" &&
-            cp -a --parents bin/ibv_* lib/lib{ibverbs,mlx5,nl-3,nl-route-3}.so* "$0" &&
+            cp -a --parents bin/ibv_* lib/lib{ibverbs,mlx5,nl-3,nl-route-3}.so* $1 "$0" &&
             ln -s libmlx5.so.1 "$0/lib/$(basename lib/libibverbs/libmlx5-*)" &&
             chmod -R a+rX "$0""#;
-        job::run(Command::new("bash").args(["-c", script]).arg(&copy).current_dir(prefix))?;
+        let ucx = if self.setting.ucx {
+            "bin/ucx_perftest lib/ucx lib/libuc[mpst].so* lib/libgomp.so*"
+        } else {
+            ""
+        };
+        job::run(
+            Command::new("bash").args(["-c", script]).arg(&copy).arg(ucx).current_dir(prefix),
+        )?;
         Ok(copy)
     }
 
