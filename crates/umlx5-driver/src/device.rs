@@ -99,6 +99,13 @@ impl Device {
         self.firmware.commands()
     }
 
+    /// How often the card has refused to destroy an object. If this is the same after a call that
+    /// failed as before it, no key that the call gave up can still reach memory.
+    #[inline]
+    pub fn survivals(&self) -> u64 {
+        self.firmware.survivals.load(Ordering::Relaxed)
+    }
+
     /// How many 4 KiB pages are pinned for regions, counting a page once for each.
     pub fn registered_pages(&self) -> usize {
         self.registered_pages.load(Ordering::Relaxed)

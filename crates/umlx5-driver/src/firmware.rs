@@ -24,6 +24,8 @@ pub(crate) struct Firmware {
     pub(crate) host: HostCaps,
     pub(crate) events: Arc<Events>,
     commands: AtomicU64,
+    /// How often a living card has refused to destroy an object.
+    pub(crate) survivals: AtomicU64,
     tags: AtomicU8,
 }
 
@@ -38,7 +40,8 @@ impl Firmware {
         let receiver = events.clone();
         hca.on_event(Box::new(move |event| receiver.dispatch(event)));
         let (caps, host) = (HcaCaps::new(), HostCaps::new());
-        let mut firmware = Self { hca, caps, host, events, commands: 0.into(), tags: 0.into() };
+        let (commands, survivals, tags) = Default::default();
+        let mut firmware = Self { hca, caps, host, events, commands, survivals, tags };
         firmware.caps = firmware.capabilities(GENERAL_PAGE)?;
         firmware.host = firmware.capabilities(HOST_PAGE)?;
         Ok(Arc::new(firmware))
@@ -132,7 +135,10 @@ impl Object {
         let Some(command) = self.destroy else { return Ok(()) };
         let request = ObjectIn::new().with_command(command).with_number(self.number);
         match self.firmware.call::<ObjectOut>(&request) {
-            Err(error) if self.firmware.check_alive().is_ok() => Err(error),
+            Err(error) if self.firmware.check_alive().is_ok() => {
+                self.firmware.survivals.fetch_add(1, Ordering::Relaxed);
+                Err(error)
+            }
             _ => {
                 self.destroy = None;
                 Ok(())

@@ -11,6 +11,7 @@ use umlx5_hw::{Cqn, Mkey, Pdn, Qpn};
 
 /// Why a queue pair entered the error state.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Fault {
     #[error("malformed work request: {0}")]
     Wqe(#[from] WqeFault),
@@ -83,6 +84,7 @@ pub struct Inaccessible(pub usize);
 
 /// What is wrong with a WQE.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum WqeFault {
     #[error("it names queue pair {qpn} and index {index}, but stands at {expected}")]
     Misplaced { qpn: Qpn, index: u16, expected: u16 },
@@ -98,6 +100,7 @@ pub enum WqeFault {
 
 /// Why a key does not permit an access.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum KeyFault {
     #[error("no such key exists")]
     Unknown,
@@ -129,6 +132,7 @@ pub enum KeyFault {
 
 /// Why a UMR is refused.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum UmrFault {
     #[error(transparent)]
     Key(#[from] KeyFault),

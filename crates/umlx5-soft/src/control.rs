@@ -64,7 +64,7 @@ pub struct Bucket {
 }
 
 impl From<BucketReport> for Bucket {
-    fn from(BucketReport { kind, order, size, cur, limit, miss }: BucketReport) -> Self {
+    fn from(BucketReport { kind, order, size, cur, limit, miss, .. }: BucketReport) -> Self {
         let kind =
             [if kind.indirect { "klm" } else { "mtt" }, if kind.atomic { "+atomic" } else { "" }]
                 .concat();

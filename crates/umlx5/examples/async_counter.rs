@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use umlx5::{Access, Device, Error, Op, QueuePairOptions};
 
-fn main() -> Result<(), Error> {
+pub(crate) fn main() -> Result<(), Error> {
     let device = Device::open()?;
     let (domain, cq) = (device.domain()?, device.completion_queue(256)?);
     let qp = domain.queue_pair(&cq, &QueuePairOptions::new())?;

@@ -23,7 +23,7 @@ fn connect(tell: Sender<Address>, hear: Receiver<Address>) -> Result<(QueuePair,
     Ok((qp, cq))
 }
 
-fn main() -> Result<()> {
+pub(crate) fn main() -> Result<()> {
     let ((to_server, from_client), (to_client, from_server)) = (channel(), channel());
     let server = thread::spawn(|| -> Result<()> {
         let (qp, cq) = connect(to_client, from_client)?;

@@ -6,7 +6,7 @@ use umlx5::{Access, Device, Error, Op, QueuePairOptions, Remote};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
-fn main() -> Result<(), Error> {
+pub(crate) fn main() -> Result<(), Error> {
     let device = Device::open()?;
     let (client_domain, client_cq) = (device.domain()?, device.completion_queue(512)?);
     let (server_domain, server_cq) = (device.domain()?, device.completion_queue(512)?);

@@ -7,6 +7,8 @@ use umlx5_cm::Manager;
 use umlx5_driver::{self as driver, DoorbellPage};
 
 use crate::cache::{BucketReport, Tuning};
+use crate::events::Herald;
+use crate::queue::PORT;
 use crate::soft::Sharer;
 use crate::{CompletionQueue, DeviceOptions, Domain, Result, lock};
 
@@ -18,6 +20,7 @@ pub struct Device {
     pub(crate) page: Arc<DoorbellPage>,
     pub(crate) driver: Arc<driver::Device>,
     pub(crate) sharer: Sharer,
+    pub(crate) herald: Arc<Herald>,
 }
 
 /// What a device can do.
@@ -36,10 +39,54 @@ pub struct Capabilities {
     pub fmr: bool,
     /// [`Domain::window`].
     pub windows: bool,
+    /// [`Transport::Unreliable`](crate::Transport::Unreliable).
+    pub unreliable: bool,
+    /// [`Transport::Datagram`](crate::Transport::Datagram).
+    pub datagrams: bool,
+    /// [`Transport::Xrc`](crate::Transport::Xrc) and [`Device::xrc_domain`].
+    pub xrc: bool,
+    /// [`Device::timed_completion_queue`].
+    pub timestamps: bool,
+    /// The bytes that [`Domain::device_memory`] has to give.
+    pub device_memory: usize,
     /// The bytes in the longest message.
     pub max_message: usize,
     /// The entries in the largest completion queue.
     pub max_completions: usize,
+    /// The receives in the largest shared receive queue.
+    pub max_shared_receives: usize,
+    /// How many queue pairs there can be.
+    pub max_queue_pairs: usize,
+    /// How many keys there can be, of all kinds.
+    pub max_keys: usize,
+    /// How many multicast groups its queue pairs can be in.
+    pub max_groups: usize,
+}
+
+/// Which card a device is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Hardware {
+    /// The node's globally unique identifier.
+    pub guid: u64,
+    /// The model, as its PCI device ID.
+    pub pci_device: u16,
+    /// The firmware's major, minor and patch numbers.
+    pub firmware: [u16; 3],
+}
+
+/// A device's port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Port {
+    /// Whether it carries traffic.
+    pub active: bool,
+    /// Its local identifier, or zero on a link that has none.
+    pub lid: u16,
+    /// Its global identifier.
+    pub gid: [u8; 16],
+    /// The bytes in the largest packet, and so in the largest datagram.
+    pub mtu: usize,
 }
 
 impl Device {
@@ -54,7 +101,13 @@ impl Device {
     }
 
     pub(crate) fn new(driver: Arc<driver::Device>, sharer: Sharer) -> Result<Self> {
-        Ok(Self { manager: Arc::default(), page: DoorbellPage::new(&driver)?, driver, sharer })
+        Ok(Self {
+            manager: Arc::default(),
+            page: DoorbellPage::new(&driver)?,
+            driver,
+            sharer,
+            herald: Arc::default(),
+        })
     }
 
     pub(crate) fn manager(&self) -> Result<Manager> {
@@ -74,9 +127,36 @@ impl Device {
             fast_registration: host.fast_reg(),
             fmr: host.fmr(),
             windows: !caps.umr_indirect_mkey_disabled(),
+            unreliable: caps.uc(),
+            datagrams: caps.ud(),
+            xrc: caps.xrc(),
+            timestamps: caps.device_frequency_khz() != 0,
+            device_memory: host.device_memory(),
             max_message: 1 << caps.log_max_msg(),
             max_completions: 1 << caps.log_max_cq_sz(),
+            max_shared_receives: (1 << caps.log_max_srq_sz()) - 1,
+            max_queue_pairs: 1 << caps.log_max_qp(),
+            max_keys: 1 << caps.log_max_mkey(),
+            max_groups: 1 << caps.log_max_mcg(),
         }
+    }
+
+    /// Which card it is.
+    pub fn hardware(&self) -> Result<Hardware> {
+        let host = self.driver.host_caps();
+        let (major, minor) = (host.firmware_major(), host.firmware_minor());
+        Ok(Hardware {
+            guid: self.driver.query_port(PORT)?.node_guid(),
+            pci_device: host.pci_device_id(),
+            firmware: [major.into(), minor.into(), host.firmware_patch()],
+        })
+    }
+
+    /// The present state of its port.
+    pub fn port(&self) -> Result<Port> {
+        const ACTIVE: u8 = 4;
+        let (port, mtu) = (self.driver.query_port(PORT)?, umlx5_hw::qp::MTU);
+        Ok(Port { active: port.state() == ACTIVE, lid: port.lid(), gid: port.gid(), mtu })
     }
 
     /// Makes a protection domain.
@@ -89,7 +169,12 @@ impl Device {
     /// Each queue pair reserves an entry for all that it can have outstanding, which is 256 by
     /// default, so the queue can never overflow.
     pub fn completion_queue(&self, entries: usize) -> Result<CompletionQueue> {
-        CompletionQueue::new(self, entries)
+        CompletionQueue::new(self, entries, false)
+    }
+
+    /// Makes one whose completions have [timestamps](crate::Completion::timestamp).
+    pub fn timed_completion_queue(&self, entries: usize) -> Result<CompletionQueue> {
+        CompletionQueue::new(self, entries, true)
     }
 
     /// The buckets of the key cache, as `umlx5 cache` shows them.

@@ -29,7 +29,8 @@ impl Domain {
     }
 
     /// Allocates `length` zero bytes, which a peer on the software card reaches with one plain copy.
-    /// If the fabric's file system is full they are private memory, which is only slower.
+    /// Where that would take over half of the room left in the fabric's file system, they are private
+    /// memory, which is only slower.
     ///
     /// The buffer is aligned to a page or to its size rounded up to a power of two, whichever is less.
     /// Buffers of up to 1 MiB are cut from larger blocks, whose registration they share, and which the

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::ops::{Bound, Range, RangeBounds};
 
 pub use umlx5_cm::Error as ConnectionError;
-pub use umlx5_driver::Error as DriverError;
+use umlx5_driver as driver;
 
 use crate::Failure;
 
@@ -67,21 +67,30 @@ pub enum Error {
     Disconnected,
     #[error(transparent)]
     Connection(#[from] ConnectionError),
+    #[error("the card is in internal error")]
+    DeviceFailed,
     #[error(transparent)]
     Failed(#[from] Failure),
     #[error(transparent)]
     Driver(DriverError),
 }
 
-impl From<DriverError> for Error {
+/// A refusal by the driver or the firmware. Its message names the cause.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct DriverError(Box<driver::Error>);
+
+#[doc(hidden)]
+impl From<driver::Error> for Error {
     #[cold]
-    fn from(error: DriverError) -> Self {
+    fn from(error: driver::Error) -> Self {
         match error {
-            DriverError::Unsupported(feature) => Self::Unsupported(feature),
-            DriverError::Limit { what, value, limit } => Self::Limit { what, value, limit },
-            DriverError::Empty => Self::Empty,
-            DriverError::Lost(_) => Self::Lost,
-            error => Self::Driver(error),
+            driver::Error::Unsupported(feature) => Self::Unsupported(feature),
+            driver::Error::Limit { what, value, limit } => Self::Limit { what, value, limit },
+            driver::Error::Empty => Self::Empty,
+            driver::Error::Lost(_) => Self::Lost,
+            driver::Error::CardDead => Self::DeviceFailed,
+            error => Self::Driver(DriverError(error.into())),
         }
     }
 }

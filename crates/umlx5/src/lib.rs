@@ -43,6 +43,9 @@ mod connection;
 mod device;
 mod domain;
 mod error;
+mod events;
+#[cfg(test)]
+mod failures;
 mod memory;
 #[cfg(doctest)]
 mod misuse;
@@ -50,18 +53,21 @@ mod pool;
 mod queue;
 mod region;
 pub mod soft;
+mod wake;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use connection::{Connecting, Connection, Listener, Request};
-pub use device::{Capabilities, Device};
+pub use device::{Capabilities, Device, Hardware, Port};
 pub use domain::Domain;
 pub use error::{ConnectionError, DriverError, Error, Rejected, Result};
+pub use events::{Event, Events};
 pub use memory::{Buffer, Memory};
 pub use pool::{FmrMapping, FmrPool, FmrPoolOptions, Mapping};
 pub use queue::{
-    Address, Batch, Cause, Completion, CompletionQueue, Data, Failure, Op, Operation, QueuePair,
-    QueuePairOptions, Status,
+    Address, AddressHandle, Batch, Cause, Completion, CompletionQueue, Data, Failure, Group, Op,
+    Operation, QueuePair, QueuePairOptions, SharedReceiveOptions, SharedReceiveQueue, State,
+    Status, Transport, XrcDomain, XrcTarget,
 };
 pub use region::{
     Access, AddressSpace, Layout, Region, RegionOptions, Remote, Slice, Stripe, Window, WindowKind,

@@ -34,7 +34,7 @@ cases! {
     touching_a_buffer_under_an_fmr "compile_fail,E0382": "let _ = pool.map(buffer); buffer[0] = 1;"
     invalidating_twice "compile_fail,E0382":
         "let _ = qp.invalidate(0, mapping); let _ = qp.invalidate(1, mapping);"
-    forging_an_invalidation "compile_fail,E0616": "done.invalidation = None;"
+    forging_an_invalidation "compile_fail,E0616": "done.note = done.note;"
     using_a_window_in_flight "compile_fail,E0382": "let _ = qp.unbind(0, window); window.remote();"
     outliving_a_queue_pair "compile_fail,E0505": "let batch = qp.batch(); drop(qp);"
     exposing_the_process "compile_fail,E0133": "let _ = domain.register_dma(Access::WRITE);"

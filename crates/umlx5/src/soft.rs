@@ -1,6 +1,7 @@
 //! The software card: choosing one, and the types of its [causes](crate::Cause).
 //!
-//! Nothing else in this crate knows which card it runs on.
+//! Nothing else in this crate knows which card it runs on. The causes are for tests and diagnosis: they
+//! follow the card's checks, and any release may add to them.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -89,12 +90,16 @@ impl DeviceOptions {
 
 /// The source of memory that peers reach with one plain copy.
 #[derive(Clone)]
-pub(crate) struct Sharer(Arc<umlx5_nic::Card>);
+pub(crate) struct Sharer(pub(crate) Arc<umlx5_nic::Card>);
 
 impl Sharer {
     /// `None` if the fabric has no room, and private memory must serve.
     pub(crate) fn share(&self, length: usize) -> Option<Segment> {
-        self.0.share(length).ok()
+        // Finding out by trying would fill it, and links and keys need room there too.
+        let space = rustix::fs::statvfs(self.0.fabric().path()).ok()?;
+        let (free, is_unlimited) =
+            (space.f_bavail.saturating_mul(space.f_frsize), space.f_blocks == 0);
+        (is_unlimited || length as u64 <= free / 2).then(|| self.0.share(length).ok())?
     }
 
     /// Starts the connection manager of `driver`, which runs on this card.
@@ -103,75 +108,5 @@ impl Sharer {
         driver: &Arc<umlx5_driver::Device>,
     ) -> Result<umlx5_cm::Manager> {
         Ok(SoftDevice { device: driver.clone(), card: self.0.clone() }.connection_manager()?)
-    }
-}
-
-#[cfg(test)]
-#[allow(unsafe_code)]
-mod tests {
-    use std::ops::Range;
-    use std::sync::OnceLock;
-    use std::time::Duration;
-
-    use umlx5_hw::{CommandError, Cqn, Event, EventHandler, Hca, Pdn, PinError, Pinned, Qpn};
-
-    use super::*;
-    use crate::{Buffer, DriverError, Op, QueuePairOptions};
-
-    /// A card that reports an internal error as soon as a completion queue is armed.
-    struct Doomed(Arc<umlx5_nic::Card>, OnceLock<EventHandler>);
-
-    impl Hca for Doomed {
-        unsafe fn execute(&self, input: &[u8], output: &mut [u8]) -> Result<(), CommandError> {
-            // SAFETY: passed on to the caller.
-            unsafe { self.0.execute(input, output) }
-        }
-
-        fn pin(&self, range: Range<usize>, writable: bool, pd: Pdn) -> Result<Pinned, PinError> {
-            self.0.pin(range, writable, pd)
-        }
-
-        fn unpin(&self, _: Pinned) {}
-
-        fn ring_doorbell(&self, qpn: Qpn) {
-            self.0.ring_doorbell(qpn);
-        }
-
-        fn arm(&self, _: Cqn, _: bool) {
-            self.1.get().unwrap()(Event::InternalError);
-        }
-
-        fn progress(&self) -> bool {
-            false
-        }
-
-        fn on_event(&self, handler: EventHandler) {
-            self.1.get_or_init(|| handler);
-        }
-    }
-
-    #[test]
-    fn a_card_that_dies_under_a_waiter_gives_everything_back() {
-        let folder = tempfile::tempdir().unwrap();
-        let fabric = Fabric::open(Some(folder.path()), &Default::default()).unwrap();
-        let card = Arc::new(umlx5_nic::Card::open(&fabric, 0).unwrap());
-        let hca = Arc::new(Doomed(card.clone(), OnceLock::new()));
-        let driver = umlx5_driver::Device::open(hca, Profile::Empty).unwrap();
-        let device = Device::new(driver, Sharer(card)).unwrap();
-        let (domain, cq) = (device.domain().unwrap(), device.completion_queue(512).unwrap());
-        let [qp, peer] =
-            [(); 2].map(|()| domain.queue_pair(&cq, &QueuePairOptions::new()).unwrap());
-        qp.connect(peer.address()).unwrap();
-        peer.connect(qp.address()).unwrap();
-        // The peer has no receive, so this waits for ever.
-        qp.post(0, Op::send(b"").unsignalled()).unwrap();
-        qp.receive(1, Buffer::from(vec![7])).unwrap();
-
-        for (id, length) in [(0, 0), (1, 1)] {
-            let done = cq.wait(Duration::from_secs(60)).unwrap();
-            let cause = done.status.unwrap_err().cause.unwrap();
-            assert!(matches!(cause.downcast_ref(), Some(DriverError::CardDead)));
-            assert_eq!((done.id, done.memory.len()), (id, length));
-        }
     }
 }

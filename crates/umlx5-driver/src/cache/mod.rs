@@ -27,6 +27,7 @@ use buckets::{Buckets, FIRST_ORDER, Job};
 
 /// What a UMR cannot change about a key, and so sets buckets apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Kind {
     /// Its table holds pieces of other keys (KLMs), not pages (MTTs).
     pub indirect: bool,
@@ -67,6 +68,7 @@ impl Kind {
 
 /// The limits that the buckets start with.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Profile {
     /// A hundred keys in all, which costs a process nothing to speak of.
     #[default]
@@ -95,6 +97,7 @@ impl Profile {
 
 /// One bucket at one moment, in Linux's terms.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct BucketReport {
     /// The kind of its keys.
     pub kind: Kind,

@@ -37,6 +37,16 @@ pub struct Cq {
 }
 
 impl CqConfig {
+    fn plain(entries: usize) -> Self {
+        Self { entries, entry_size: size_of::<Cqe>(), ignore_overrun: false, timestamps: false }
+    }
+
+    fn allocate(&self, firmware: &Firmware) -> Result<(QueueMemory, CqRing), Error> {
+        let log_entries = self.log_entries(firmware)?;
+        let (memory, view) = QueueMemory::allocate(self.entry_size << log_entries);
+        Ok((memory, CqRing::new(view, log_entries)))
+    }
+
     /// The part of a context that describes the ring, which is then pinned.
     fn place(
         &self,
@@ -90,6 +100,18 @@ impl Cq {
         Self::driver_owned(&device.firmware, device.umr.pd(), page, entries, Some(listener))
     }
 
+    /// As [`Self::with_ring`], for completions that say when they were written.
+    pub fn with_timed_ring(
+        device: &Device,
+        entries: usize,
+        page: &Arc<DoorbellPage>,
+        listener: Listener,
+    ) -> Result<(Arc<Self>, CqRing), Error> {
+        let config = CqConfig { timestamps: true, ..CqConfig::plain(entries) };
+        let (memory, ring) = config.allocate(&device.firmware)?;
+        Ok((Self::new(device, config, memory, page, listener)?, ring))
+    }
+
     pub(crate) fn driver_owned(
         firmware: &Arc<Firmware>,
         pd: Pdn,
@@ -97,15 +119,8 @@ impl Cq {
         entries: usize,
         listener: Option<Listener>,
     ) -> Result<(Arc<Self>, CqRing), Error> {
-        let config = CqConfig {
-            entries,
-            entry_size: size_of::<Cqe>(),
-            ignore_overrun: false,
-            timestamps: false,
-        };
-        let log_entries = config.log_entries(firmware)?;
-        let (memory, view) = QueueMemory::allocate(config.entry_size << log_entries);
-        let ring = CqRing::new(view, log_entries);
+        let config = CqConfig::plain(entries);
+        let (memory, ring) = config.allocate(firmware)?;
         Ok((Self::create(firmware, pd, config, memory, page, listener)?, ring))
     }
 
@@ -148,6 +163,14 @@ impl Cq {
         firmware.adopt(&[request.as_bytes(), &placement.pages].concat())?;
         *ring = (1 << context.log_size(), Some(Box::new(placement.keep)));
         Ok(())
+    }
+
+    /// Resizes a CQ that was made with `ring`, keeping its unread entries. While this runs, one entry
+    /// of each ring is not available to completions.
+    pub fn resize_ring(&self, ring: &mut CqRing, entries: usize) -> Result<(), Error> {
+        let config = CqConfig::plain(entries);
+        let (memory, next) = config.allocate(&self.object.firmware)?;
+        self.resize(config, memory).map(|()| ring.move_to(next))
     }
 
     /// Holds each event back for `period` microseconds or `count` completions. Zero switches that off.

@@ -159,6 +159,12 @@ impl ReceiveRing {
         self.view.ring.length() / self.stride
     }
 
+    /// The index that the next WQE will have.
+    #[inline]
+    pub fn head(&self) -> u16 {
+        self.head
+    }
+
     /// The most pieces that a WQE holds.
     pub fn pieces(&self) -> usize {
         self.stride / SEGMENT
@@ -205,13 +211,20 @@ impl SharedRing {
         self.view.ring.part(usize::from(index) * self.stride, self.stride)
     }
 
+    /// The index that the next WQE will have, unless the queue is full.
+    #[inline]
+    pub fn head(&self) -> Option<u16> {
+        self.free.front().copied().filter(|_| self.free.len() > 1)
+    }
+
     /// Posts a WQE, and returns the index that its completion will have, unless the queue is full.
     ///
     /// # Panics
     /// If it has too many pieces.
     #[inline]
     pub fn post(&mut self, pieces: &[DataSegment]) -> Option<u16> {
-        let index = (self.free.len() > 1).then(|| self.free.pop_front())??;
+        let index = self.head()?;
+        self.free.pop_front();
         write_list(&self.wqe(index).part(SEGMENT, self.stride - SEGMENT), pieces);
         self.posted = self.posted.wrapping_add(1);
         self.view.record.publish(RECEIVE_RECORD, self.posted.into());
@@ -239,6 +252,8 @@ fn write_list(segments: &Dma, pieces: &[DataSegment]) {
 /// A completion queue.
 pub struct CqRing {
     view: View,
+    /// The first ring's view, whose record serves every later ring.
+    first: View,
     entries: u32,
     consumed: u32,
 }
@@ -249,24 +264,49 @@ impl CqRing {
         for index in 0..1 << log_entries {
             view.ring.write(index * size_of::<Cqe>(), &Cqe::new().with_kind(CqeKind::INVALID));
         }
-        Self { view, entries: 1 << log_entries, consumed: 0 }
+        Self { first: view.part(0, 0), view, entries: 1 << log_entries, consumed: 0 }
+    }
+
+    /// Where the entry with this count lies, and the owner bit that it has on that lap.
+    #[inline(always)]
+    fn place(&self, count: u32) -> (usize, bool) {
+        ((count & (self.entries - 1)) as usize * size_of::<Cqe>(), count & self.entries != 0)
+    }
+
+    #[inline(always)]
+    fn peek(&self, count: u32) -> Option<Cqe> {
+        let (at, owner) = self.place(count);
+        // The last byte holds the kind above the owner bit, and nothing else is valid before it is.
+        let last =
+            self.view.ring.acquire(at + size_of::<Cqe>() - size_of::<u32>()).to_le_bytes()[0];
+        (CqeKind(last >> 4) != CqeKind::INVALID && (last & 1 != 0) == owner)
+            .then(|| self.view.ring.read(at))
+    }
+
+    #[inline(always)]
+    fn consume(&mut self) {
+        self.consumed = self.consumed.wrapping_add(1);
+        self.first.record.publish(CONSUMER_RECORD, self.consumed & COUNTER_MASK);
     }
 
     /// Takes the next completion.
     #[inline(always)]
     pub fn poll(&mut self) -> Option<Cqe> {
-        let at = (self.consumed & (self.entries - 1)) as usize * size_of::<Cqe>();
-        // The last byte holds the kind above the owner bit, and nothing else is valid before it is.
-        let last =
-            self.view.ring.acquire(at + size_of::<Cqe>() - size_of::<u32>()).to_le_bytes()[0];
-        if CqeKind(last >> 4) == CqeKind::INVALID
-            || (last & 1 != 0) != (self.consumed & self.entries != 0)
-        {
-            return None;
-        }
-        let cqe = self.view.ring.read(at);
-        self.consumed = self.consumed.wrapping_add(1);
-        self.view.record.publish(CONSUMER_RECORD, self.consumed & COUNTER_MASK);
+        let cqe = self.peek(self.consumed)?;
+        self.consume();
         Some(cqe)
+    }
+
+    /// Follows the card to `next`. The entry that ended this ring used up a count, so those that are
+    /// still unread move up by one.
+    pub(super) fn move_to(&mut self, next: Self) {
+        let mut count = self.consumed;
+        while let Some(cqe) = self.peek(count).filter(|cqe| cqe.kind() != CqeKind::RESIZE) {
+            count = count.wrapping_add(1);
+            let (at, owner) = next.place(count);
+            next.view.ring.write(at, &cqe.with_owner(owner));
+        }
+        (self.view, self.entries) = (next.view, next.entries);
+        self.consume();
     }
 }

@@ -164,6 +164,13 @@ impl Srq {
             .map(drop)
     }
 
+    /// Destroys it. After an error the card may still use the memory that was posted to it.
+    pub fn destroy(self) -> Result<(), Error> {
+        let Self { _subscription: subscription, mut object, .. } = self;
+        drop(subscription);
+        object.destroy()
+    }
+
     /// The limit that it is armed with, or zero.
     pub fn limit(&self) -> Result<usize, Error> {
         let command = if self.is_xrc() { Command::QUERY_XRC_SRQ } else { Command::QUERY_SRQ };

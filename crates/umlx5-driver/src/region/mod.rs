@@ -212,6 +212,11 @@ impl Region {
         self.number
     }
 
+    /// Whether a failure has cost it its key.
+    pub fn is_lost(&self) -> bool {
+        self.loaded.is_none()
+    }
+
     /// How it got its key.
     pub fn path(&self) -> Path {
         self.path

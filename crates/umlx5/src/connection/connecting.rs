@@ -12,7 +12,7 @@ use umlx5_wire::ip::PortSpace;
 
 use super::link::{Link, State};
 use super::{Connection, Tether, first_usable, socket_address};
-use crate::queue::block_on;
+use crate::wake::block_on;
 use crate::{Device, Error, QueuePair, Rejected, Result};
 
 type Outcome = Result<Connection, Rejected<QueuePair>>;

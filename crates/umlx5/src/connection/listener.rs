@@ -15,7 +15,7 @@ use super::link::Link;
 use super::watched::Watched;
 use super::{Connection, Tether, first_usable, socket_address};
 use crate::error::{at_most, or_reject};
-use crate::queue::block_on;
+use crate::wake::block_on;
 use crate::{Device, Error, QueuePair, Rejected, Result};
 
 /// Requests beyond these wait at their senders, who ask again.

@@ -16,7 +16,7 @@ use std::{fmt, future};
 
 use umlx5_cm::Manager;
 
-use crate::queue::block_on;
+use crate::wake::block_on;
 use crate::{Error, QueuePair, Result};
 pub use connecting::Connecting;
 use link::{Link, State};

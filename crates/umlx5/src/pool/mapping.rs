@@ -52,7 +52,7 @@ impl Mapping {
     /// the key then still counts as valid.
     #[inline]
     pub fn note_invalidation(&mut self, received: &Completion) -> Result<()> {
-        let (Some(load), Some(proof)) = (&mut self.load, received.invalidation) else {
+        let (Some(load), Some(proof)) = (&mut self.load, received.invalidation()) else {
             return Ok(());
         };
         require(proof.queue_pair == self.link.identity, || Error::WrongQueuePair)?;

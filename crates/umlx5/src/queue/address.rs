@@ -3,7 +3,11 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::Error;
+use umlx5_hw::Qpn;
+
+use super::options::MAX_NUMBER;
+use crate::error::at_most;
+use crate::{Error, Port, Result};
 
 /// Where a queue pair is. Send it to the peer by any means.
 ///
@@ -18,6 +22,25 @@ pub struct Address {
     pub sequence: u32,
     /// The port's global identifier, or zeros if `lid` reaches it.
     pub gid: [u8; 16],
+}
+
+impl Address {
+    /// That of a new queue pair.
+    pub(super) fn fresh(port: Port, number: Qpn) -> Self {
+        // Stock programs take a GID as a request for global routing, which they need an option for.
+        let gid = if port.lid == 0 { port.gid } else { [0; 16] };
+        Self { lid: port.lid, queue_pair: number.0, sequence: fastrand::u32(..=MAX_NUMBER), gid }
+    }
+
+    /// Whether packets to it need a route header.
+    pub(super) fn is_global(self) -> bool {
+        self.lid == 0
+    }
+
+    pub(super) fn check(self) -> Result<()> {
+        at_most("the peer's queue pair number", self.queue_pair as usize, MAX_NUMBER as usize)?;
+        at_most("the peer's sequence number", self.sequence as usize, MAX_NUMBER as usize)
+    }
 }
 
 impl fmt::Display for Address {

@@ -2,16 +2,21 @@
 //! would stop its queue pair.
 
 use std::ops::Range;
+use std::sync::Arc;
 
+use umlx5_driver::Pd;
 use umlx5_hw::Mkey;
-use umlx5_hw::wqe::{DataSegment, INLINE_HEADER, RemoteSegment};
+use umlx5_hw::wqe::{DataSegment, INLINE_HEADER, Opcode, RemoteSegment, XrcSegment};
 use zerocopy::IntoBytes;
 
-use super::options::MAX_PIECES;
+use super::op::Route;
+use super::options::{MAX_NUMBER, MAX_PIECES};
 use super::send::Report;
 use crate::error::{at_most, or_reject, require, within};
 use crate::region::iova;
-use crate::{Access, Error, Mapping, Memory, Op, QueuePair, Rejected, Result};
+use crate::{
+    Access, Error, Mapping, Memory, Op, Operation, QueuePair, Rejected, Result, Transport,
+};
 
 /// Posts requests behind one doorbell, which rings when this is dropped. It holds no lock.
 #[derive(Debug)]
@@ -31,6 +36,15 @@ impl<'a> Batch<'a> {
     pub fn post(&mut self, id: u64, op: Op<'_>) -> Result<(), Rejected<Memory>> {
         let (qp, opcode) = (self.qp, op.opcode);
         let range = or_reject!(self.check(&op), op.memory);
+        let shared_queue;
+        let route = match op.route {
+            Route::Peer => &[],
+            Route::Datagram(handle) => handle.0.as_bytes(),
+            Route::SharedQueue(number) => {
+                shared_queue = XrcSegment::new().with_srq(number);
+                shared_queue.as_bytes()
+            }
+        };
         let remote = RemoteSegment::new().with_address(iova(op.remote.address));
         let (remote, operands) = (remote.with_key(Mkey(op.remote.key)), op.operands);
         let remote = if opcode.has_remote_segment() { remote.as_bytes() } else { &[] };
@@ -38,12 +52,13 @@ impl<'a> Batch<'a> {
         let length = range.len();
         if let Some(bytes) = op.inline.filter(|_| length != 0) {
             let header = DataSegment::new().with_inline(true).with_length(length);
-            let parts = [remote, &header.as_bytes()[..INLINE_HEADER], &bytes[range]];
+            let parts = [route, remote, &header.as_bytes()[..INLINE_HEADER], &bytes[range]];
             qp.with_send_queue(|queue| queue.transfer(id, op, length, &parts))?;
         } else {
             let mut list = List::new();
-            let pieces = or_reject!(list.fill(qp, &op.memory, range), op.memory);
-            let parts = [remote, operands, pieces.as_bytes()];
+            let pieces =
+                or_reject!(list.fill(&qp.pd, qp.options.pieces, &op.memory, range), op.memory);
+            let parts = [route, remote, operands, pieces.as_bytes()];
             qp.with_send_queue(|queue| queue.transfer(id, op, length, &parts))?;
         }
         self.has_posted = true;
@@ -55,7 +70,8 @@ impl<'a> Batch<'a> {
     fn check(&self, op: &Op<'_>) -> Result<Range<usize>> {
         let range = within(op.range, op.inline.map_or_else(|| op.memory.len(), <[u8]>::len))?;
         let length = range.len();
-        at_most("the length of a message", length, self.qp.capabilities.max_message)?;
+        at_most("the length of a message", length, self.qp.max_message)?;
+        check_route(self.qp.options.transport, op)?;
         if op.inline.is_some() {
             at_most("the length of inline data", length, self.qp.options.inline)?;
         }
@@ -63,7 +79,9 @@ impl<'a> Batch<'a> {
             within(..length, op.remote.length)?;
         }
         if op.opcode.is_atomic() {
-            require(self.qp.capabilities.atomics, || Error::Unsupported("atomic operations"))?;
+            require(self.qp.pd.device().caps().atomic(), || {
+                Error::Unsupported("atomic operations")
+            })?;
             require(length == size_of::<u64>() && op.remote.address.is_multiple_of(8), || {
                 Error::Invalid("an atomic operation takes 8 local bytes and an aligned remote word")
             })?;
@@ -96,6 +114,29 @@ impl<'a> Batch<'a> {
     }
 }
 
+#[inline]
+fn check_route(transport: Transport, op: &Op<'_>) -> Result<()> {
+    let is_plain_send = matches!(op.opcode, Opcode::SEND | Opcode::SEND_IMMEDIATE);
+    let broken = match (transport, op.route) {
+        (Transport::Reliable, Route::Peer) => return Ok(()),
+        (Transport::Unreliable, Route::Peer) => {
+            (!is_plain_send && op.operation() != Operation::Write).then_some(
+                "an unreliable connection carries only writes, and sends that do not invalidate",
+            )
+        }
+        (Transport::Datagram { .. }, Route::Datagram(_)) => {
+            (!is_plain_send).then_some("a datagram is a send, with or without immediate data")
+        }
+        (Transport::Xrc, Route::SharedQueue(number)) => {
+            return at_most("the number of a shared queue", number as usize, MAX_NUMBER as usize);
+        }
+        (Transport::Datagram { .. }, _) => Some("a datagram needs an address, from `Op::to`"),
+        (Transport::Xrc, _) => Some("an XRC request needs a shared queue, from `Op::via`"),
+        _ => Some("a connected queue pair reaches only its peer"),
+    };
+    broken.map_or(Ok(()), |rule| Err(Error::Invalid(rule)))
+}
+
 impl Drop for Batch<'_> {
     #[inline]
     fn drop(&mut self) {
@@ -121,7 +162,8 @@ impl List {
     #[inline]
     pub(super) fn fill(
         &mut self,
-        qp: &QueuePair,
+        pd: &Arc<Pd>,
+        most_pieces: usize,
         memory: &Memory,
         range: Range<usize>,
     ) -> Result<&[DataSegment]> {
@@ -138,7 +180,7 @@ impl List {
             (skip, left) = (skip - skipped, left - length);
             // The card would read a length of zero as 2 GiB.
             if length != 0 {
-                let (key, address) = piece.locate(&qp.pd)?;
+                let (key, address) = piece.locate(pd)?;
                 if let Some(segment) = segments.get_mut(count) {
                     let named = DataSegment::new().with_key(key).with_address(address + skipped);
                     *segment = named.with_length(length);
@@ -146,7 +188,7 @@ impl List {
                 count += 1;
             }
         }
-        at_most("the number of pieces", count, qp.options.pieces)?;
+        at_most("the number of pieces", count, most_pieces)?;
         Ok(&segments[..count])
     }
 }

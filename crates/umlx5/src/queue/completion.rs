@@ -1,12 +1,14 @@
 //! What a finished request reports.
 
 use std::fmt;
+use std::num::NonZeroU64;
+use std::time::Duration;
 
 pub use umlx5_hw::Cause;
 use umlx5_hw::cq::Syndrome;
 
 use super::{Epoch, Identity};
-use crate::{Memory, Result};
+use crate::{Address, Memory, Result};
 
 /// The end of a request, with the memory that it was given.
 #[derive(Debug)]
@@ -26,7 +28,17 @@ pub struct Completion {
     pub immediate: Option<u32>,
     /// What it was given, whether it worked or not.
     pub memory: Memory,
-    pub(crate) invalidation: Option<Invalidation>,
+    pub(super) note: Note,
+    /// In nanoseconds.
+    pub(super) time: Option<NonZeroU64>,
+}
+
+/// What else the card says of a received message.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Note {
+    None,
+    Invalidation(Invalidation),
+    Sender(Address),
 }
 
 /// The card's word that a peer invalidated a key. Safe code cannot make one up.
@@ -42,7 +54,25 @@ impl Completion {
     /// The key that the peer invalidated with a received message.
     #[inline]
     pub fn invalidated_key(&self) -> Option<u32> {
-        self.invalidation.map(|invalidation| invalidation.key)
+        self.invalidation().map(|invalidation| invalidation.key)
+    }
+
+    #[inline]
+    pub(crate) fn invalidation(&self) -> Option<Invalidation> {
+        if let Note::Invalidation(proof) = self.note { Some(proof) } else { None }
+    }
+
+    /// Where a received datagram came from, which serves to [answer](crate::Domain::address_handle).
+    #[inline]
+    pub fn sender(&self) -> Option<Address> {
+        if let Note::Sender(address) = self.note { Some(address) } else { None }
+    }
+
+    /// When the card wrote it, if it worked and its queue is
+    /// [timed](crate::Device::timed_completion_queue). The software card reads `CLOCK_MONOTONIC`.
+    #[inline]
+    pub fn timestamp(&self) -> Option<Duration> {
+        self.time.map(|nanoseconds| Duration::from_nanos(nanoseconds.get()))
     }
 
     /// Its memory if it worked, and else its failure.

@@ -1,8 +1,8 @@
 //! Completion queues, and the three ways to get at a completion.
 
+use std::num::NonZeroU32;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::task::{Context, Poll, Wake, Waker};
-use std::thread::{self, Thread};
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 use std::{fmt, future};
 
@@ -10,6 +10,8 @@ use umlx5_driver::{self as driver, Cq};
 use umlx5_hw::Hca;
 
 use super::queues::Queues;
+use crate::error::{at_most, require};
+use crate::wake::{Sleepers, block_on};
 use crate::{Completion, Device, Error, Result, lock};
 
 /// About what sleeping and being woken cost, so that a wait takes at most twice the least it could.
@@ -21,46 +23,44 @@ pub struct CompletionQueue(Arc<Shared>);
 
 struct Shared {
     queues: Mutex<Queues>,
-    sleepers: Arc<Mutex<Vec<Waker>>>,
+    sleepers: Arc<Sleepers>,
     cq: Arc<Cq>,
     device: Arc<driver::Device>,
 }
 
-struct Unpark(Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
-    }
-}
-
-/// Sleeps between calls of `poll` until that is ready, or the time is up.
-pub(crate) fn block_on<T>(
-    timeout: Duration,
-    mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>,
-) -> Option<T> {
-    thread_local!(static UNPARK: Waker = Arc::new(Unpark(thread::current())).into());
-    let (start, waker) = (Instant::now(), UNPARK.with(Waker::clone));
-    loop {
-        match poll(&mut Context::from_waker(&waker)) {
-            Poll::Ready(value) => return Some(value),
-            Poll::Pending => thread::park_timeout(timeout.checked_sub(start.elapsed())?),
-        }
-    }
-}
-
 impl CompletionQueue {
-    pub(crate) fn new(device: &Device, entries: usize) -> Result<Self> {
-        let sleepers = Arc::new(Mutex::new(Vec::new()));
-        let woken = sleepers.clone();
-        let listener = Arc::new(move |_| {
-            // A waker may run anything, so the lock is not held.
-            let wakers = std::mem::take(&mut *lock(&woken));
-            wakers.into_iter().for_each(Waker::wake);
+    pub(crate) fn new(device: &Device, entries: usize, is_timed: bool) -> Result<Self> {
+        let kilohertz = NonZeroU32::new(device.driver.caps().device_frequency_khz());
+        require(!is_timed || kilohertz.is_some(), || Error::Unsupported("timestamps"))?;
+        let sleepers = Arc::<Sleepers>::default();
+        let (woken, herald) = (sleepers.clone(), device.herald.clone());
+        let listener = Arc::new(move |event| {
+            herald.announce(event);
+            woken.wake();
         });
-        let (cq, ring) = Cq::with_ring(&device.driver, entries, &device.page, listener)?;
-        let queues = Mutex::new(Queues::new(ring, cq.entries()));
+        let make = if is_timed { Cq::with_timed_ring } else { Cq::with_ring };
+        let (cq, ring) = make(&device.driver, entries, &device.page, listener)?;
+        let queues = Mutex::new(Queues::new(ring, cq.entries(), kilohertz.filter(|_| is_timed)));
         Ok(Self(Arc::new(Shared { queues, sleepers, cq, device: device.driver.clone() })))
+    }
+
+    /// How many entries it has.
+    pub fn entries(&self) -> usize {
+        self.0.cq.entries()
+    }
+
+    /// Gives it at least `entries`, which must cover those that are reserved. No completion is lost,
+    /// and its queue pairs carry on meanwhile.
+    pub fn resize(&self, entries: usize) -> Result<()> {
+        self.queues().resize(&self.0.cq, entries)
+    }
+
+    /// Lets sleepers sleep until `count` completions have come, or `period` after the first of them.
+    /// Zero for either wakes them at once, which is the default. Polling is not affected.
+    pub fn moderate(&self, count: u16, period: Duration) -> Result<()> {
+        let microseconds = period.as_nanos().div_ceil(1000).try_into().unwrap_or(usize::MAX);
+        at_most("the period in microseconds", microseconds, Cq::MAX_PERIOD.into())?;
+        Ok(self.0.cq.moderate(count, microseconds.try_into().unwrap_or(Cq::MAX_PERIOD))?)
     }
 
     /// Takes the next completion, if there is one. An empty poll lends the thread to the card.
@@ -99,12 +99,7 @@ impl CompletionQueue {
         if let Some(completion) = self.poll() {
             return Poll::Ready(completion);
         }
-        let waker = context.waker().clone();
-        let mut sleepers = lock(&self.0.sleepers);
-        if !sleepers.iter().any(|sleeper| sleeper.will_wake(&waker)) {
-            sleepers.push(waker);
-        }
-        drop(sleepers);
+        self.0.sleepers.add(context);
         self.hca().arm(self.0.cq.number(), false);
         // An entry that an earlier event covered raises no other.
         self.take().map_or(Poll::Pending, Poll::Ready)
@@ -113,8 +108,8 @@ impl CompletionQueue {
     #[inline]
     fn take(&self) -> Option<Completion> {
         let mut queues = self.queues();
-        if let Err(death) = self.0.device.check_alive() {
-            queues.flush(death);
+        if self.0.device.check_alive().is_err() {
+            queues.flush();
         }
         queues.next()
     }
@@ -129,6 +124,10 @@ impl CompletionQueue {
         self.0.device.hca()
     }
 
+    pub(super) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     /// The queue as the driver knows it, if it is one of `device`.
     pub(super) fn on(&self, device: &Device) -> Result<&Arc<Cq>> {
         match Arc::ptr_eq(&self.0.device, &device.driver) {
@@ -140,6 +139,6 @@ impl CompletionQueue {
 
 impl fmt::Debug for CompletionQueue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("CompletionQueue").field("entries", &self.0.cq.entries()).finish()
+        f.debug_struct("CompletionQueue").field("entries", &self.entries()).finish()
     }
 }

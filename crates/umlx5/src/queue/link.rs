@@ -1,14 +1,15 @@
 //! What ties a queue pair's parts together, and may outlive it.
 
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use umlx5_hw::Qpn;
+use umlx5_driver::Listener;
+use umlx5_hw::{Event, Qpn};
 
 use super::send::{Report, SendQueue};
 use crate::pool::Load;
-use crate::{Cause, CompletionQueue, Failure, Memory, Status};
+use crate::{Cause, CompletionQueue, Device, Error, Failure, Memory, Status, lock};
 
 /// How long the event with a failure's cause may trail the completion, on another thread.
 const CAUSE_PATIENCE: Duration = Duration::from_millis(100);
@@ -47,20 +48,56 @@ impl Identity {
 /// Why a queue pair stopped, once it has.
 #[derive(Default)]
 pub(super) struct Fate {
-    pub(super) cause: OnceLock<Cause>,
+    cause: Mutex<Option<Cause>>,
+    is_known: AtomicBool,
     awaited: AtomicBool,
 }
 
 impl Fate {
+    /// Hears the events of its queue pair, and passes them on to the program.
+    pub(super) fn listener(self: &Arc<Self>, device: &Device) -> Listener {
+        let (fate, herald) = (self.clone(), device.herald.clone());
+        Arc::new(move |event| {
+            match &event {
+                Event::QpFailed { cause, .. } => fate.seal(cause.clone()),
+                Event::InternalError => fate.seal(Arc::new(Error::DeviceFailed)),
+                _ => {}
+            }
+            herald.announce(event);
+        })
+    }
+
+    /// Only the first cause counts.
+    pub(super) fn seal(&self, cause: Cause) {
+        lock(&self.cause).get_or_insert(cause);
+        self.is_known.store(true, Ordering::Release);
+    }
+
+    /// Starts over, for a queue pair that has recovered.
+    pub(super) fn clear(&self) {
+        self.is_known.store(false, Ordering::Release);
+        self.awaited.store(false, Ordering::Relaxed);
+        *lock(&self.cause) = None;
+    }
+
+    #[inline]
+    pub(super) fn is_known(&self) -> bool {
+        self.is_known.load(Ordering::Acquire)
+    }
+
+    pub(super) fn cause(&self) -> Option<Cause> {
+        lock(&self.cause).clone()
+    }
+
     #[cold]
-    pub(super) fn failure(&self, status: Status) -> Failure {
-        if !self.awaited.swap(true, Ordering::Relaxed) {
+    pub(super) fn failure(fate: Option<&Self>, status: Status) -> Failure {
+        if let Some(fate) = fate.filter(|fate| !fate.awaited.swap(true, Ordering::Relaxed)) {
             let start = Instant::now();
-            while self.cause.get().is_none() && start.elapsed() < CAUSE_PATIENCE {
+            while !fate.is_known() && start.elapsed() < CAUSE_PATIENCE {
                 std::thread::yield_now();
             }
         }
-        Failure { status, cause: self.cause.get().cloned() }
+        Failure { status, cause: fate.and_then(Self::cause) }
     }
 }
 
@@ -68,6 +105,8 @@ impl Fate {
 pub(crate) struct Link {
     pub(crate) identity: Identity,
     pub(super) cq: CompletionQueue,
+    /// Its queue pair was dropped, but the card would not stop it.
+    pub(super) runs_on: AtomicBool,
 }
 
 impl Link {
@@ -86,20 +125,38 @@ impl Link {
 
     /// Ends a mapping without posting anything, if that can be done.
     #[inline]
-    pub(crate) fn release(&self, mut load: Box<Load>) -> Result<Memory, Box<Load>> {
+    pub(crate) fn release(&self, load: Box<Load>) -> Result<Memory, Box<Load>> {
         self.visit(|queue| match queue {
             Some(_) if load.live_keys().next().is_some() => Err(load),
             Some(queue) => Ok(queue.release(load)),
-            None => Ok(load.destroy()),
+            None => Ok(self.outlive(load)),
         })
     }
 
     /// Ends a mapping that nobody waits for.
     #[cold]
     pub(crate) fn abandon(&self, load: Box<Load>) {
-        if self.visit(|queue| queue.map(|queue| queue.invalidate(0, load, Report::Never))).is_some()
-        {
-            self.ring_doorbell();
+        let left = self.visit(|queue| match queue {
+            Some(queue) => {
+                queue.invalidate(0, load, Report::Never);
+                None
+            }
+            None => Some(load),
+        });
+        match left {
+            Some(load) => drop(self.outlive(load)),
+            None => self.ring_doorbell(),
         }
+    }
+
+    /// Ends a mapping whose queue pair has been dropped.
+    #[cold]
+    fn outlive(&self, mut load: Box<Load>) -> Memory {
+        if !self.runs_on.load(Ordering::Relaxed) {
+            return load.destroy();
+        }
+        // Its requests may yet run, and would load these keys, or the next ones with their numbers.
+        std::mem::forget(load);
+        Memory::None
     }
 }

@@ -11,7 +11,7 @@ use umlx5_hw::Qpn;
 use umlx5_hw::qp::QpState;
 
 use crate::error::require;
-use crate::{Device, Error, QueuePair, Result};
+use crate::{Device, Error, QueuePair, Result, Transport};
 
 impl QueuePair {
     /// The two changes that would connect it on its own terms.
@@ -23,6 +23,9 @@ impl QueuePair {
     pub(crate) fn offer(&self, device: &Device, private_data: &[u8]) -> Result<(Offer, u8)> {
         require(Arc::ptr_eq(self.pd.device(), &device.driver), || {
             Error::Invalid("the queue pair belongs to another device")
+        })?;
+        require(self.options.transport == Transport::Reliable, || {
+            Error::Invalid("connection management takes only reliable connected queue pairs")
         })?;
         self.check_unconnected()?;
         let [Attributes { reads_answered, reads_sent, retry_count, rnr_retry, mtu, .. }, _] =

@@ -4,7 +4,7 @@ use std::ops::{Bound, RangeBounds};
 
 use umlx5_hw::wqe::{AtomicSegment, Opcode, SendFlags};
 
-use crate::{Memory, Operation, Remote};
+use crate::{AddressHandle, Memory, Operation, Remote};
 
 /// What a send or a write carries. Bytes and every kind of [`Memory`] convert with `into`.
 #[derive(Debug)]
@@ -36,6 +36,14 @@ impl<'a, const N: usize> From<&'a [u8; N]> for Data<'a> {
     }
 }
 
+/// Where a request goes.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Route<'a> {
+    Peer,
+    Datagram(&'a AddressHandle),
+    SharedQueue(u32),
+}
+
 /// A request for [`QueuePair::post`](crate::QueuePair::post).
 ///
 /// It moves as many bytes as its local memory has. Its [`Remote`] must have at least as many.
@@ -46,6 +54,7 @@ pub struct Op<'a> {
     pub(super) flags: SendFlags,
     /// Immediate data, or the key to invalidate.
     pub(super) immediate: u32,
+    pub(super) route: Route<'a>,
     pub(super) remote: Remote,
     pub(super) operands: AtomicSegment,
     pub(super) range: (Bound<usize>, Bound<usize>),
@@ -61,8 +70,8 @@ impl<'a> Op<'a> {
             Data::Memory(memory) => (None, memory),
         };
         let (flags, range) = (SendFlags::SIGNALLED, (Bound::Unbounded, Bound::Unbounded));
-        let operands = AtomicSegment::new();
-        Self { opcode, flags, immediate, remote, operands, range, inline, memory }
+        let (route, operands) = (Route::Peer, AtomicSegment::new());
+        Self { opcode, flags, immediate, route, remote, operands, range, inline, memory }
     }
 
     /// Sends a message, which fills the peer's next receive.
@@ -113,6 +122,19 @@ impl<'a> Op<'a> {
     pub fn compare_swap(old: impl Into<Memory>, word: Remote, expected: u64, new: u64) -> Self {
         let operands = AtomicSegment::new().with_swap_or_add(new).with_compare(expected);
         Self { opcode: Opcode::COMPARE_SWAP, operands, ..Self::read(old, word) }
+    }
+
+    /// Says where a datagram goes.
+    #[inline]
+    pub fn to(self, handle: &'a AddressHandle) -> Self {
+        Self { route: Route::Datagram(handle), ..self }
+    }
+
+    /// Names the [shared receive queue](crate::SharedReceiveQueue::number) that an XRC request is for.
+    /// A write, read or atomic operation uses the keys of that queue's domain.
+    #[inline]
+    pub fn via(self, shared_queue: u32) -> Self {
+        Self { route: Route::SharedQueue(shared_queue), ..self }
     }
 
     /// Uses only these bytes of the local memory. All of it still comes back.

@@ -2,32 +2,82 @@
 
 use std::time::Duration;
 
-use umlx5_driver::{Attributes, Mask};
+use umlx5_driver::{self as driver, Attributes, Mask};
 use umlx5_hw::Qpn;
 use umlx5_hw::caps::HcaCaps;
 use umlx5_hw::mkey::Rights;
 use umlx5_hw::qp::{AddressPath, QpState, RNR_RETRY_FOREVER};
-use umlx5_hw::wqe::{self, INLINE_HEADER, MAX_SEGMENTS, SEGMENT};
+use umlx5_hw::wqe::{self, AddressVector, INLINE_HEADER, MAX_SEGMENTS, SEGMENT};
 
 use crate::error::{at_most, require};
-use crate::{Address, CompletionQueue, Error, Result};
+use crate::{Address, CompletionQueue, Error, Result, SharedReceiveQueue};
 
-pub(super) const PORT: u8 = 1;
+pub(crate) const PORT: u8 = 1;
+pub(super) const HOP_LIMIT: u8 = 64;
 pub(super) const MAX_PIECES: usize = 32;
 /// Queue pair numbers and sequence numbers have 24 bits.
 pub(super) const MAX_NUMBER: u32 = 0xff_ffff;
-/// The most that a control, a remote and an atomic segment come to.
-const HEADER_SEGMENTS: usize = 3;
 /// Every slot has room for a UMR with this much table inside, which is 16 pages.
 pub(super) const INLINE_TABLE: usize = 128;
 const UMR_SEGMENTS: usize = 8 + INLINE_TABLE / SEGMENT;
+pub(super) const NO_RECEIVES: &str = "the sending end of XRC takes no receives";
 /// Asks a peer that finds no receive to wait 0.12 ms.
 const RNR_TIMER: u8 = 7;
+
+/// What a queue pair carries, and to whom.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Transport {
+    /// Reliable connected (RC): every kind of request, to one peer.
+    #[default]
+    Reliable,
+    /// Unreliable connected (UC): sends and writes, to one peer. A request completes whether or not it
+    /// arrives, and one that the peer cannot take is dropped.
+    Unreliable,
+    /// Unreliable datagram (UD): sends of up to the [MTU](QueuePairOptions::mtu), each
+    /// [to](crate::Op::to) any peer or group. It needs no connecting.
+    Datagram {
+        /// Its Q_Key. Datagrams with another are dropped.
+        key: u32,
+    },
+    /// The sending end of an extended reliable connection (XRC). It connects to an
+    /// [`XrcTarget`](crate::XrcTarget), and each request goes [via](crate::Op::via) a shared receive
+    /// queue there. It receives nothing.
+    Xrc,
+}
+
+impl Transport {
+    pub(super) fn to_driver(self) -> driver::Transport {
+        match self {
+            Self::Reliable => driver::Transport::Rc,
+            Self::Unreliable => driver::Transport::Uc,
+            Self::Datagram { .. } => driver::Transport::Ud,
+            Self::Xrc => driver::Transport::XrcInitiator,
+        }
+    }
+
+    /// The most segments that come before inline data. An atomic operation has one more.
+    fn header_segments(self) -> usize {
+        match self {
+            Self::Reliable | Self::Unreliable => 2,
+            Self::Xrc => 3,
+            Self::Datagram { .. } => 1 + size_of::<AddressVector>() / SEGMENT,
+        }
+    }
+}
+
+/// Checks the length of a scatter list, in a WQE that also needs `hidden` segments.
+pub(super) fn check_receive_pieces(pieces: usize, hidden: usize, caps: &HcaCaps) -> Result<()> {
+    require(pieces != 0, || Error::Invalid("a request needs at least one piece"))?;
+    let room = (usize::from(caps.max_wqe_sz_rq()) / SEGMENT).saturating_sub(hidden);
+    at_most("the number of pieces", pieces, MAX_PIECES.min(room))
+}
 
 /// How to make a [`QueuePair`](crate::QueuePair).
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct QueuePairOptions {
+    pub(super) transport: Transport,
     pub(super) sends: usize,
     pub(super) receives: usize,
     pub(super) pieces: usize,
@@ -35,7 +85,8 @@ pub struct QueuePairOptions {
     pub(super) pool_keys: usize,
     pub(super) pool_pages: usize,
     pub(super) receive_cq: Option<CompletionQueue>,
-    mtu: usize,
+    pub(super) shared: Option<SharedReceiveQueue>,
+    pub(super) mtu: usize,
     timeout: Duration,
     retries: u8,
     receiver_retries: Option<u8>,
@@ -44,6 +95,7 @@ pub struct QueuePairOptions {
 impl Default for QueuePairOptions {
     fn default() -> Self {
         Self {
+            transport: Transport::Reliable,
             sends: 128,
             receives: 128,
             pieces: 4,
@@ -51,6 +103,7 @@ impl Default for QueuePairOptions {
             pool_keys: 0,
             pool_pages: 0,
             receive_cq: None,
+            shared: None,
             mtu: 4096,
             timeout: Duration::from_millis(67),
             retries: 7,
@@ -65,6 +118,11 @@ impl QueuePairOptions {
         Self::default()
     }
 
+    /// What it carries: [`Transport::Reliable`].
+    pub fn transport(self, transport: Transport) -> Self {
+        Self { transport, ..self }
+    }
+
     /// How many requests other than receives can be outstanding: 128, and never fewer than 2.
     pub fn sends(self, sends: usize) -> Self {
         Self { sends: sends.max(2), ..self }
@@ -75,12 +133,13 @@ impl QueuePairOptions {
         Self { receives, ..self }
     }
 
-    /// How long a scatter or gather list can be: 4, and at most 32.
+    /// How long a scatter or gather list can be: 4, and at most 32, or 31 for datagrams.
     pub fn pieces(self, pieces: usize) -> Self {
         Self { pieces, ..self }
     }
 
-    /// How many bytes can be sent [inline](crate::Data::Inline): 220, and at most 972.
+    /// How many bytes can be sent [inline](crate::Data::Inline): 220, and at most 972, or a little less
+    /// for datagrams and XRC.
     pub fn inline(self, inline: usize) -> Self {
         Self { inline, ..self }
     }
@@ -94,6 +153,11 @@ impl QueuePairOptions {
     /// Has receives complete on a queue of their own.
     pub fn receive_completions(self, cq: &CompletionQueue) -> Self {
         Self { receive_cq: Some(cq.clone()), ..self }
+    }
+
+    /// Has it take its receives from `queue`, and complete them where that does.
+    pub fn shared_receives(self, queue: &SharedReceiveQueue) -> Self {
+        Self { shared: Some(queue.clone()), ..self }
     }
 
     /// The bytes in a packet, which must be the peer's too: 4096, or a power of two from 256.
@@ -118,10 +182,9 @@ impl QueuePairOptions {
             MAX_SEGMENTS.min(usize::from(caps.max_wqe_sz_sq()) / SEGMENT),
             1 << caps.log_max_qp_sz(),
         );
-        let pieces = MAX_PIECES.min(usize::from(caps.max_wqe_sz_rq()) / SEGMENT);
-        require(self.pieces != 0, || Error::Invalid("a request needs at least one piece"))?;
-        at_most("the number of pieces", self.pieces, pieces)?;
-        at_most("the inline size", self.inline, (segments - 2) * SEGMENT - INLINE_HEADER)?;
+        check_receive_pieces(self.pieces, self.is_datagram().into(), caps)?;
+        let room = (segments - self.transport.header_segments()) * SEGMENT - INLINE_HEADER;
+        at_most("the inline size", self.inline, room)?;
         let what = "the number of sends, with two for each key of the pool,";
         at_most(what, self.send_slots(), ring / self.blocks_per_slot())?;
         at_most("the number of receives", self.receives, ring)?;
@@ -130,7 +193,32 @@ impl QueuePairOptions {
         require(self.pool_keys == 0 || self.pool_pages != 0, || {
             Error::Invalid("a pool's keys need pages")
         })?;
+        if self.pool_keys != 0 {
+            self.check_changes_keys()?;
+        }
+        self.shared.iter().try_for_each(|queue| self.check_shared(queue))?;
         self.mtu_code().and(self.timeout_code()).map(drop)
+    }
+
+    fn check_shared(&self, queue: &SharedReceiveQueue) -> Result<()> {
+        let queue = &queue.0;
+        require(self.transport != Transport::Xrc, || Error::Invalid(NO_RECEIVES))?;
+        require(queue.is_for_datagrams == self.is_datagram(), || {
+            Error::Invalid("a shared receive queue serves datagrams or connections, as it was made")
+        })?;
+        require(self.receive_cq.iter().all(|cq| cq.is(&queue.intake.cq)), || {
+            Error::Invalid("shared receives complete on their own queue's completion queue")
+        })
+    }
+
+    pub(super) fn check_changes_keys(&self) -> Result<()> {
+        require(self.transport == Transport::Reliable, || {
+            Error::Invalid("only a reliable connected queue pair maps memory and binds windows")
+        })
+    }
+
+    pub(super) fn is_datagram(&self) -> bool {
+        matches!(self.transport, Transport::Datagram { .. })
     }
 
     pub(super) fn send_slots(&self) -> usize {
@@ -138,11 +226,11 @@ impl QueuePairOptions {
     }
 
     pub(super) fn blocks_per_slot(&self) -> usize {
-        let inline = 2 + (INLINE_HEADER + self.inline).div_ceil(SEGMENT);
-        wqe::blocks(inline.max(HEADER_SEGMENTS + self.pieces).max(UMR_SEGMENTS)).into()
+        let data = (INLINE_HEADER + self.inline).div_ceil(SEGMENT).max(1 + self.pieces);
+        wqe::blocks((self.transport.header_segments() + data).max(UMR_SEGMENTS)).into()
     }
 
-    fn mtu_code(&self) -> Result<u8> {
+    pub(super) fn mtu_code(&self) -> Result<u8> {
         let code = (1..=5).find(|code| 128 << code == self.mtu);
         code.ok_or(Error::Invalid("the MTU must be 256, 512, 1024, 2048 or 4096"))
     }
@@ -153,11 +241,12 @@ impl QueuePairOptions {
     }
 
     /// The change that lets a new queue pair take receives. Its keys alone decide what a peer may do.
-    pub(super) fn opening(caps: &HcaCaps) -> Attributes {
+    pub(super) fn opening(&self, transport: driver::Transport, caps: &HcaCaps) -> Attributes {
         let mut rights = Rights::REMOTE_READ | Rights::REMOTE_WRITE;
         rights.set(Rights::ATOMIC, caps.atomic());
-        let mask = Mask::STATE | Mask::PKEY_INDEX | Mask::PORT | Mask::ACCESS_FLAGS;
-        Attributes { mask, state: QpState::INIT, rights, port: PORT, ..Attributes::default() }
+        let qkey = if let Transport::Datagram { key } = self.transport { key } else { 0 };
+        let values = Attributes { rights, qkey, port: PORT, ..Attributes::default() };
+        change(transport, [QpState::RESET, QpState::INIT], values)
     }
 
     /// The two changes that connect it.
@@ -167,12 +256,22 @@ impl QueuePairOptions {
         peer: Address,
         caps: &HcaCaps,
     ) -> Result<[Attributes; 2]> {
-        let largest = MAX_NUMBER as usize;
-        at_most("the peer's queue pair number", peer.queue_pair as usize, largest)?;
-        at_most("the peer's sequence number", peer.sequence as usize, largest)?;
+        require(!self.is_datagram(), || Error::Invalid("a datagram queue pair has no one peer"))?;
+        self.connecting_as(self.transport.to_driver(), own, peer, caps)
+    }
+
+    pub(super) fn connecting_as(
+        &self,
+        transport: driver::Transport,
+        own: Address,
+        peer: Address,
+        caps: &HcaCaps,
+    ) -> Result<[Attributes; 2]> {
+        peer.check()?;
         let path = AddressPath::new().with_port(PORT).with_remote_lid(peer.lid);
+        let path = path.with_global(peer.is_global()).with_remote_gid(peer.gid);
         let values = Attributes {
-            path: path.with_global(peer.lid == 0).with_remote_gid(peer.gid).with_hop_limit(64),
+            path: path.with_hop_limit(HOP_LIMIT),
             mtu: self.mtu_code()?,
             remote_qpn: Qpn(peer.queue_pair),
             receive_psn: peer.sequence,
@@ -185,11 +284,17 @@ impl QueuePairOptions {
             rnr_retry: self.receiver_retries.unwrap_or(RNR_RETRY_FOREVER),
             ..Attributes::default()
         };
-        let route = Mask::AV | Mask::PATH_MTU | Mask::DEST_QPN;
-        let receiving = route | Mask::RQ_PSN | Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER;
-        let retries = Mask::TIMEOUT | Mask::RETRY_CNT | Mask::RNR_RETRY;
-        let sending = retries | Mask::SQ_PSN | Mask::MAX_QP_RD_ATOMIC;
-        Ok([(receiving, QpState::READY_TO_RECEIVE), (sending, QpState::READY_TO_SEND)]
-            .map(|(mask, state)| Attributes { mask: mask | Mask::STATE, state, ..values }))
+        let (receiving, sending) = (QpState::READY_TO_RECEIVE, QpState::READY_TO_SEND);
+        Ok([[QpState::INIT, receiving], [receiving, sending]]
+            .map(|states| change(transport, states, values)))
     }
+}
+
+/// The change between two states, with those of `values` that it requires.
+fn change(
+    transport: driver::Transport,
+    [from, to]: [QpState; 2],
+    values: Attributes,
+) -> Attributes {
+    Attributes { mask: Mask::STATE | transport.rules(from, to).0, state: to, ..values }
 }

@@ -1,26 +1,27 @@
-//! Reliable connected queue pairs.
+//! Queue pairs.
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use umlx5_driver::{Attributes, Mask, Pd, Qp, QpConfig};
-use umlx5_hw::Event;
 use umlx5_hw::qp::QpState;
 use umlx5_hw::wqe::SEGMENT;
 
-use super::batch::List;
+use super::datagram::Headers;
 use super::link::{Fate, Identity, Link};
-use super::options::{MAX_NUMBER, PORT};
-use super::receive::ReceiveQueue;
+use super::options::NO_RECEIVES;
+use super::queues::{Receiver, UNSHARED};
+use super::receive::{Intake, ReceiveQueue, Ring};
 use super::send::SendQueue;
 use crate::error::{or_reject, require};
 use crate::pool::FastPool;
 use crate::{
-    Access, Address, Batch, Capabilities, Cause, CompletionQueue, Domain, Error, Layout, Mapping,
-    Memory, Op, QueuePairOptions, Rejected, Result, Window,
+    Access, Address, Batch, Cause, CompletionQueue, Domain, Error, Layout, Mapping, Memory, Op,
+    QueuePairOptions, Rejected, Result, Transport, Window,
 };
 
-/// One end of a reliable connection.
+/// A send queue and a receive queue: by default, one end of a reliable connection.
 ///
 /// Each request is posted under an ID of your choosing, which comes back in its
 /// [`Completion`](crate::Completion). Requests other than receives run and complete in order.
@@ -28,13 +29,13 @@ use crate::{
 /// Dropping it stops it and frees what its requests hold; none of them completes after that. To get
 /// their memory back instead, [disconnect](Self::disconnect) it and take their completions first.
 pub struct QueuePair {
-    qp: Qp,
+    pub(super) qp: Qp,
     pub(super) link: Arc<Link>,
-    receive_cq: CompletionQueue,
-    fate: Arc<Fate>,
+    intake: Intake,
+    pub(super) fate: Arc<Fate>,
     address: Address,
     pub(super) options: QueuePairOptions,
-    pub(super) capabilities: Capabilities,
+    pub(super) max_message: usize,
     pub(super) pd: Arc<Pd>,
 }
 
@@ -48,48 +49,51 @@ impl Domain {
     ) -> Result<QueuePair> {
         let (device, caps) = (self.device(), self.device().driver.caps());
         options.check(caps)?;
-        let (port, fate) = (device.driver.query_port(PORT)?, Arc::<Fate>::default());
-        let (receive_cq, told) = (options.receive_cq.as_ref().unwrap_or(cq), fate.clone());
+        let (port, fate) = (device.port()?, Arc::<Fate>::default());
+        let (transport, shared) = (options.transport.to_driver(), options.shared.as_ref());
+        let receive_cq = shared.map(|queue| &queue.0.intake.cq).or(options.receive_cq.as_ref());
+        let receive_cq = receive_cq.unwrap_or(cq);
+        let has_receives = shared.is_none() && options.transport != Transport::Xrc;
+        let entries = if has_receives { options.receives.next_power_of_two() } else { 0 };
+        let pieces = options.pieces + usize::from(options.is_datagram());
         let config = QpConfig {
-            transport: umlx5_driver::Transport::Rc,
-            srq: None,
-            blocks_own_multicast: false,
-            send_cq: cq.on(device)?,
+            transport,
+            srq: shared.map(|queue| queue.srq()),
             receive_cq: receive_cq.on(device)?,
-            page: &device.page,
             send_blocks: (options.send_slots() * options.blocks_per_slot()).next_power_of_two(),
-            receive_entries: options.receives.next_power_of_two(),
-            receive_stride: options.pieces.next_power_of_two() * SEGMENT,
-            user_index: 0,
-            listener: Arc::new(move |event| match event {
-                Event::QpFailed { cause, .. } => _ = told.cause.set(cause),
-                Event::InternalError => _ = told.cause.set(Arc::new(crate::DriverError::CardDead)),
-                _ => {}
-            }),
+            receive_entries: entries,
+            receive_stride: pieces.next_power_of_two() * SEGMENT,
+            user_index: shared.map_or(UNSHARED, |queue| queue.0.index),
+            ..QpConfig::new(cq.on(device)?, &device.page, fate.listener(device))
         };
         let pool = FastPool::new(&self.pd, options.pool_keys, options.pool_pages)?;
+        let has_headers = has_receives && options.is_datagram();
+        let headers = has_headers.then(|| Headers::new(self, entries)).transpose()?;
         let (qp, send_ring, receive_ring) = Qp::with_rings(&self.pd, config)?;
-        qp.modify(&QueuePairOptions::opening(caps))?;
+        qp.modify(&options.opening(transport, caps))?;
 
-        let (number, identity) = (qp.number(), Identity::new(qp.number()));
-        let sequence = fastrand::u32(..=MAX_NUMBER);
-        // Stock programs take a GID as a request for global routing, which they need an option for.
-        let gid = if port.lid() == 0 { port.gid() } else { [0; 16] };
+        let (identity, address) = (Identity::new(qp.number()), Address::fresh(port, qp.number()));
+        let longest = device.capabilities().max_message;
         // Made first, so that its drop undoes whatever part of the rest is done.
         let pair = QueuePair {
             qp,
-            link: Arc::new(Link { identity, cq: cq.clone() }),
-            receive_cq: receive_cq.clone(),
+            link: Arc::new(Link { identity, cq: cq.clone(), runs_on: false.into() }),
+            intake: Intake { cq: receive_cq.clone(), pd: self.pd.clone(), pieces: options.pieces },
             fate: fate.clone(),
-            address: Address { lid: port.lid(), queue_pair: number.0, sequence, gid },
+            address,
             options: options.clone(),
-            capabilities: device.capabilities(),
+            max_message: if options.is_datagram() { options.mtu.min(port.mtu) } else { longest },
             pd: self.pd.clone(),
         };
         let sends = SendQueue::new(send_ring, identity, fate.clone(), pool, options);
-        cq.queues().add_send(number, sends)?;
-        let receives = ReceiveQueue::new(receive_ring, identity, fate, options.receives);
-        receive_cq.queues().add_receive(number, receives)?;
+        cq.queues().add_send(identity.number, sends)?;
+        let own = has_receives.then(|| {
+            ReceiveQueue::new(Ring::Own(receive_ring), entries, options.receives, headers)
+        });
+        receive_cq.queues().add_receiver(Receiver { identity, fate, own })?;
+        if options.is_datagram() {
+            pair.enter_connected(options.connecting_as(transport, address, address, caps)?)?;
+        }
         Ok(pair)
     }
 }
@@ -137,7 +141,7 @@ impl QueuePair {
     }
 
     pub(crate) fn stop(&self, cause: Error) -> Result<()> {
-        let _ = self.fate.cause.set(Arc::new(cause));
+        self.fate.seal(Arc::new(cause));
         self.enter(QpState::ERROR)?;
         self.with_send_queue(|queue| queue.connected = true);
         Ok(())
@@ -146,7 +150,7 @@ impl QueuePair {
     /// Why it has stopped, if it has. This is also how the target of a bad request learns which rule
     /// that broke.
     pub fn failure(&self) -> Option<Cause> {
-        self.fate.cause.get().cloned()
+        self.fate.cause()
     }
 
     /// Posts a send, write, read or atomic operation.
@@ -158,14 +162,15 @@ impl QueuePair {
     /// Posts `memory` for a message to land in. A longer message stops the queue pair.
     #[inline]
     pub fn receive(&self, id: u64, memory: impl Into<Memory>) -> Result<(), Rejected<Memory>> {
-        let (memory, mut list) = (memory.into(), List::new());
-        let usable = 0..memory.len().min(self.capabilities.max_message);
-        let pieces = or_reject!(list.fill(self, &memory, usable), memory);
-        let mut queues = self.receive_cq.queues();
-        queues.receives.get_mut(&self.qp.number()).expect(PRESENT).post(id, memory, pieces)?;
-        drop(queues);
+        self.intake.post(id, memory.into(), |queues| {
+            let own = queues.receivers.get_mut(&self.qp.number()).expect(PRESENT).own.as_mut();
+            own.ok_or_else(|| match self.options.shared {
+                Some(_) => Error::Invalid("its receives are posted to its shared receive queue"),
+                None => Error::Invalid(NO_RECEIVES),
+            })
+        })?;
         // Receives have no doorbell, and a stopped queue pair should flush this one promptly.
-        if self.fate.cause.get().is_some() {
+        if self.fate.is_known() {
             self.link.ring_doorbell();
         }
         Ok(())
@@ -207,6 +212,7 @@ impl QueuePair {
         layout: impl Into<Layout>,
         access: Access,
     ) -> Result<(), Rejected<Window>> {
+        or_reject!(self.options.check_changes_keys(), window);
         let binding = (layout.into(), access);
         self.with_send_queue(|queue| queue.bind(id, window, binding, &self.pd))?;
         self.link.ring_doorbell();
@@ -216,6 +222,7 @@ impl QueuePair {
     /// Invalidates the key of `window`, which comes back with the completion, rid of its slices. A
     /// window of type 2 must be unbound where it was bound.
     pub fn unbind(&self, id: u64, window: Window) -> Result<(), Rejected<Window>> {
+        or_reject!(self.options.check_changes_keys(), window);
         self.with_send_queue(|queue| queue.unbind(id, window, &self.pd))?;
         self.link.ring_doorbell();
         Ok(())
@@ -232,7 +239,7 @@ impl QueuePair {
         work(self.link.cq.queues().sends.get_mut(&self.qp.number()).expect(PRESENT))
     }
 
-    fn enter(&self, state: QpState) -> Result<()> {
+    pub(super) fn enter(&self, state: QpState) -> Result<()> {
         Ok(self.qp.modify(&Attributes { mask: Mask::STATE, state, ..Attributes::default() })?)
     }
 }
@@ -241,10 +248,16 @@ const PRESENT: &str = "work queues are removed only when their queue pair is dro
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
+        if self.options.shared.is_some() {
+            // A reset alone would not give back the shared receive that it is filling.
+            let _ = self.enter(QpState::ERROR);
+        }
         // The number stays ours until the work queues that it names are gone.
         let is_stopped =
             self.enter(QpState::RESET).is_ok() || self.pd.device().check_alive().is_err();
-        for cq in [&self.link.cq, &self.receive_cq] {
+        // The lock below orders this before any mapping finds the send queue gone.
+        self.link.runs_on.store(!is_stopped, Ordering::Relaxed);
+        for cq in [&self.link.cq, &self.intake.cq] {
             let held = cq.queues().remove(self.qp.number());
             if !is_stopped {
                 std::mem::forget(held);

@@ -6,11 +6,13 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use umlx5_driver::{Pd, SendRing, Umr};
 use umlx5_hw::wqe::{Opcode, SendFlags};
 
+use super::completion::Note;
 use super::link::{Fate, Identity};
 use super::options::INLINE_TABLE;
 use crate::error::{or_reject, require};
@@ -252,7 +254,12 @@ impl SendQueue {
 
     /// Ends the request at `wqe`. Those before it worked, or they would have had completions.
     #[inline]
-    pub(super) fn complete(&mut self, wqe: u16, status: Result<(), Failure>) -> Option<Completion> {
+    pub(super) fn complete(
+        &mut self,
+        wqe: u16,
+        status: Result<(), Failure>,
+        time: Option<NonZeroU64>,
+    ) -> Option<Completion> {
         let Slot { id, operation, report, length, held, .. } = loop {
             let slot = self.writer.slots.pop_front()?;
             if slot.wqe == wqe {
@@ -282,7 +289,8 @@ impl SendQueue {
             length: if succeeded { length } else { 0 },
             immediate: None,
             memory,
-            invalidation: None,
+            note: Note::None,
+            time,
         })
     }
 }

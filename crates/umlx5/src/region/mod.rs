@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod on_card;
 mod remote;
 mod slice;
 mod space;
@@ -15,11 +16,10 @@ pub use remote::{Access, Remote};
 pub use slice::Slice;
 pub use space::AddressSpace;
 use umlx5_driver::{self as driver, Pd, Registration, Source};
-use umlx5_hw::command::Command;
 pub use window::{Layout, Stripe, Window, WindowKind};
 
 use crate::error::{or_reject, require};
-use crate::{Buffer, Domain, DriverError, Error, Rejected, Result};
+use crate::{Buffer, Domain, Error, Rejected, Result};
 use slice::Exposed;
 
 /// How to register a buffer. An [`Access`] alone converts into the plain kind.
@@ -85,10 +85,11 @@ impl Domain {
     ) -> Result<Region, Rejected<Buffer>> {
         let buffer = buffer.into();
         let source = or_reject!(options.into().source(&buffer, &self.pd), buffer);
+        let watch = Watch::start(&self.pd);
         // SAFETY: `Exposed` hides the buffer, and keeps it and its pin until the key is revoked.
         match unsafe { driver::Region::register(&self.pd, source) } {
             Ok(key) => Ok(Region::new(key, buffer)),
-            Err(error) => Err(reject(error, buffer)),
+            Err(error) => Err(Rejected::new(error, watch.out_of_reach(buffer))),
         }
     }
 
@@ -101,10 +102,11 @@ impl Domain {
         let options = options.into();
         let sources = buffers.iter().map(|buffer| options.source(buffer, &self.pd));
         let sources = or_reject!(sources.collect::<Result<Vec<_>>>(), buffers);
+        let watch = Watch::start(&self.pd);
         // SAFETY: as above.
         let keys = match unsafe { driver::Region::register_all(&self.pd, &sources) } {
             Ok(keys) => keys,
-            Err(error) => return Err(reject(error, buffers)),
+            Err(error) => return Err(Rejected::new(error, watch.out_of_reach(buffers))),
         };
         Ok(keys.into_iter().zip(buffers).map(|(key, buffer)| Region::new(key, buffer)).collect())
     }
@@ -141,7 +143,7 @@ impl Region {
     ///
     /// It keeps its key wherever the card can make the change in place, which takes pinned memory that
     /// fits the key's table. A change of access alone disturbs no transfer that both allow. A refusal
-    /// changes nothing; if the card fails, the region is lost.
+    /// changes nothing; if the card fails, the region loses its key and can only be deregistered.
     pub fn reregister(&mut self, domain: &Domain, options: impl Into<RegionOptions>) -> Result<()> {
         self.change(domain, None, options.into())
     }
@@ -177,6 +179,7 @@ impl Region {
             && Arc::ptr_eq(key.pd(), &domain.pd)
             && (options.address.map_or(old.address, iova), options.on_demand)
                 == (old.iova, old.on_demand);
+        let watch = Watch::start(&domain.pd);
         // SAFETY: the key ends up covering the buffer that the region keeps, or both are leaked.
         let changed = unsafe {
             match is_same_memory {
@@ -185,8 +188,10 @@ impl Region {
             }
         };
         if let Err(error) = changed {
-            if leaves_key_unknown(&error) {
+            if watch.saw_survivor() {
                 std::mem::forget((exposed.buffer.take(), other.map(std::mem::take)));
+                exposed.key = None;
+            } else if key.is_lost() {
                 exposed.key = None;
             }
             return Err(error.into());
@@ -199,21 +204,27 @@ impl Region {
     }
 }
 
-/// Whether a card that lives has failed to change or destroy a key, which may then reach anything that
-/// it was given.
-fn leaves_key_unknown(error: &DriverError) -> bool {
-    match error {
-        DriverError::Command(refusal) => refusal.command != Command::CREATE_MKEY,
-        error => matches!(error, DriverError::Umr { .. } | DriverError::UmrTimeout(_)),
-    }
-}
+/// Tells whether a call that failed has left a key behind, which may reach anything that it was given.
+struct Watch<'a>(&'a driver::Device, u64);
 
-#[cold]
-fn reject<T: Default>(error: DriverError, mut memory: T) -> Rejected<T> {
-    if leaves_key_unknown(&error) {
-        std::mem::forget(std::mem::take(&mut memory));
+impl<'a> Watch<'a> {
+    #[inline]
+    fn start(pd: &'a Pd) -> Self {
+        Self(pd.device(), pd.device().survivals())
     }
-    Rejected::new(error, memory)
+
+    fn saw_survivor(&self) -> bool {
+        self.0.survivals() != self.1
+    }
+
+    /// Gives `memory` back if no such key can reach it, and else leaks it.
+    #[cold]
+    fn out_of_reach<T: Default>(&self, mut memory: T) -> T {
+        if self.saw_survivor() {
+            std::mem::forget(std::mem::take(&mut memory));
+        }
+        memory
+    }
 }
 
 impl Deref for Region {

@@ -19,7 +19,7 @@ use crate::{Buffer, Error, Remote, Result};
 pub(super) struct Exposed {
     /// `None` once it has been given up.
     pub(super) key: Option<driver::Region>,
-    /// `None` for a whole address space.
+    /// `None` for a whole address space, and for device memory, which the key holds.
     pub(super) buffer: Option<Buffer>,
 }
 

@@ -10,6 +10,7 @@ fn everything_can_cross_threads() {
     fn check<T: Send + Sync>() {}
     check::<(Device, Domain, Buffer, Region, Window, AddressSpace, QueuePair, CompletionQueue)>();
     check::<(Completion, Mapping, FmrPool, FmrMapping, Rejected<Memory>)>();
+    check::<(SharedReceiveQueue, XrcDomain, XrcTarget, AddressHandle, Events)>();
 }
 
 #[test]
@@ -41,6 +42,40 @@ fn a_message_crosses_from_one_card_to_another() {
 }
 
 #[test]
+fn a_device_says_what_it_is() {
+    let rig = Rig::with(Device::options().card("connect-ib"));
+    let (device, end) = (rig.near.device(), End::new(&rig.near, &QueuePairOptions::new()));
+    let (hardware, port) = (device.hardware().unwrap(), device.port().unwrap());
+    assert_eq!((hardware.pci_device, hardware.firmware), (0x1011, [10, 16, 1200]));
+    assert_eq!((port.active, port.lid, port.mtu), (true, end.qp.address().lid, 4096));
+    assert_eq!(port.gid[..2], [0xfe, 0x80]);
+    assert_eq!(device.capabilities().device_memory, 0);
+    refused!(rig.near.device_memory(8, Access::READ), Error::Unsupported("device memory"));
+}
+
+#[test]
+fn device_memory_serves_both_ends_until_its_last_slice_goes() {
+    let rig = Rig::new();
+    let (all, (near, far)) = (rig.near.device().capabilities().device_memory, rig.connect());
+    let memory = rig.near.device_memory(all, Access::all()).unwrap();
+    refused!(rig.near.device_memory(64, Access::READ), Error::Driver(_), "device memory");
+    memory.write(100, b"hello");
+    assert_eq!(far.read(&[memory.remote().slice(99..105)]), b"\0hello");
+    far.run(Op::fetch_add(Buffer::from(vec![0; 8]), memory.slice(8..).remote(), 5));
+    assert_eq!(memory.word(8).load(std::sync::atomic::Ordering::Acquire), 5);
+
+    let (part, remote) = (memory.slice(100..105), memory.remote());
+    drop(memory);
+    far.qp.receive(0, Buffer::from(vec![0; 5])).unwrap();
+    near.run(Op::send(part));
+    assert_eq!(&far.done().into_buffer().unwrap()[..], b"hello");
+    assert!(rig.peer_reads(remote).is_err());
+    rig.near.device_memory(all, Access::READ).unwrap();
+    refused!(rig.near.device_memory(0, Access::READ), Error::Empty);
+    refused!(rig.near.device_memory(usize::MAX, Access::READ), Error::Limit { .. });
+}
+
+#[test]
 fn a_wrong_choice_names_the_right_ones() {
     let fabric = tempfile::tempdir().unwrap();
     let options = || Device::options().fabric(fabric.path());
@@ -68,7 +103,7 @@ fn the_key_cache_is_reported_and_tuned() {
     assert_eq!((before.order, before.size, before.cur, before.miss), (2, 3, 2, 0));
 
     let impossible = device.tune_cache(2, Tuning { limit: Some(4), ..Tuning::default() });
-    refused!(impossible, Error::Driver(DriverError::SizeBelowLimit { size: 3, limit: 4 }));
+    refused!(impossible, Error::Driver(_), "3, cannot be below its limit, 4");
     assert_eq!(first(&device), before);
     assert_eq!(first(&options.cache_profile(Profile::Small).open().unwrap()).limit, 8);
 }
@@ -81,7 +116,7 @@ fn what_the_card_lacks_is_refused() {
     let (domain, (near, _far)) = (&rig.near, rig.connect());
     rejected!(domain.register(vec![0; 8], Access::ATOMIC), Error::Unsupported(_));
     let paged = domain.register(vec![0; 8], RegionOptions::default().on_demand());
-    rejected!(paged, Error::Driver(DriverError::NotPageable(_)));
+    rejected!(paged, Error::Driver(_), "on demand");
     refused!(domain.window(WindowKind::Type1), Error::Unsupported(_));
     refused!(domain.fmr_pool(FmrPoolOptions::new(1, 1, Access::READ)), Error::Unsupported(_));
     let pooled = QueuePairOptions::new().sends(2).receives(0).fast_pool(1, 1);

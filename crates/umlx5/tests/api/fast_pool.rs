@@ -109,7 +109,7 @@ fn a_failed_mapping_returns_its_descriptors_and_its_memory() {
     let paged = rig.near.register(vec![0; 8], RegionOptions::default().on_demand()).unwrap();
     rejected!(map(paged.slice(..).into()), Error::Invalid(_));
     let atomic = near.qp.map(rig.filled(2 * PAGE, 1), Access::ATOMIC);
-    let memory = rejected!(atomic, Error::Driver(DriverError::ForbiddenMask(_)));
+    let memory = rejected!(atomic, Error::Driver(_), "ATOMIC");
     let memory = rejected!(far.qp.map(memory, Access::READ), Error::Invalid(_));
     let lone = End::new(&rig.near, &QueuePairOptions::new().fast_pool(2, 1));
     let memory = rejected!(lone.qp.map(memory, Access::READ), Error::NotConnected);

@@ -2,8 +2,9 @@
 
 /// Asserts that a call was refused with an error that matches, and gives what it handed back.
 macro_rules! rejected {
-    ($call:expr, $error:pat) => {{
+    ($call:expr, $error:pat $(, $words:literal)?) => {{
         let rejected = $call.expect_err("the call should be refused");
+        $(assert!(rejected.to_string().contains($words), "{rejected}");)?
         assert!(matches!(rejected.error, $error), "{:?}", rejected.error);
         rejected.value
     }};
@@ -11,14 +12,17 @@ macro_rules! rejected {
 
 /// The same for a call that hands nothing back.
 macro_rules! refused {
-    ($call:expr, $error:pat) => {{
+    ($call:expr, $error:pat $(, $words:literal)?) => {{
         let error = $call.expect_err("the call should be refused");
+        $(assert!(error.to_string().contains($words), "{error}");)?
         assert!(matches!(error, $error), "{error:?}");
     }};
 }
 
 mod buffers;
+mod completions;
 mod connections;
+mod datagrams;
 mod device;
 mod fast_pool;
 mod fmr_pool;
@@ -26,6 +30,8 @@ mod lifetimes;
 mod processes;
 mod regions;
 mod rig;
+mod shared;
 mod transfers;
+mod unreliable;
 mod waiting;
 mod windows;

@@ -9,7 +9,7 @@ use std::{env, thread};
 use umlx5::*;
 use xtask::job::Job;
 
-use crate::rig::{End, contents, pattern};
+use crate::rig::{End, PAGE, contents, pattern};
 
 const SOCKET_VAR: &str = "UMLX5_TEST_SOCKET";
 const LENGTH: usize = 300_000;
@@ -101,4 +101,42 @@ fn a_killed_peer_fails_the_request_and_returns_its_buffer() {
             thread::sleep(crate::rig::PATIENCE);
         },
     );
+}
+
+/// The test runs again in a mount namespace of its own, with the fabric on a file system of 16 MiB.
+#[test]
+fn buffers_are_private_once_the_fabric_is_short_of_room() {
+    const SMALL_VAR: &str = "UMLX5_TEST_SMALL";
+    const MIB: usize = 1 << 20;
+    if env::var_os(SMALL_VAR).is_some() {
+        let rig = crate::rig::Rig::new();
+        let regions = [MIB; 24].into_iter().chain([32 * MIB]).map(|length| {
+            let mut buffer = rig.near.allocate(length).unwrap();
+            buffer[length - PAGE..].copy_from_slice(&pattern(PAGE, 1));
+            rig.near.register(buffer, Access::READ).unwrap()
+        });
+        let (regions, (_near, far)) = (Vec::from_iter(regions), rig.connect());
+        for region in &regions {
+            assert!(far.read(&[region.slice(region.len() - PAGE..).remote()]) == pattern(PAGE, 1));
+        }
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let in_small_folder = |program: &Path| {
+        let mut command = Command::new("unshare");
+        command.args([
+            "-Urm",
+            "sh",
+            "-c",
+            r#"mount -t tmpfs -o size=16m x "$TMPDIR" && exec "$@""#,
+        ]);
+        command.arg("sh").arg(program).env("TMPDIR", folder.path()).env(SMALL_VAR, "1");
+        command
+    };
+    if !in_small_folder("true".as_ref()).output().is_ok_and(|output| output.status.success()) {
+        return writeln!(std::io::stderr(), "skipped: no mount namespace can be made").unwrap();
+    }
+    let mut command = in_small_folder(&env::current_exe().unwrap());
+    let outcome = xtask::job::run(command.args(["--exact", thread::current().name().unwrap()]));
+    assert!(outcome.unwrap().stdout.contains("1 passed"));
 }

@@ -94,7 +94,7 @@ fn a_chosen_address_serves_peers_and_local_requests() {
     let rig = Rig::new();
     let at = |address| RegionOptions::new(BOTH).at(address);
     let skewed = rig.near.register(rig.filled(2 * PAGE, 1), at(1));
-    let buffer = rejected!(skewed, Error::Driver(DriverError::Skewed { .. }));
+    let buffer = rejected!(skewed, Error::Driver(_), "different places");
     let region = rig.near.register(buffer, at(0x7000)).unwrap();
     assert_eq!(region.slice(5..).remote().address, 0x7005);
     let (near, far) = rig.connect();
@@ -151,7 +151,7 @@ fn a_sparse_region_is_paged_on_demand() {
     assert_eq!(contents(&near.done().into_slice().unwrap().slice(..5)), b"local");
     assert_eq!((contents(&prefetched), rig.near.device().pinned_pages()), (pattern(5000, 2), 0));
     let pinned = rig.near.register(vec![0; 8], BOTH).unwrap();
-    refused!(pinned.prefetch(), Error::Driver(DriverError::NotPageable(_)));
+    refused!(pinned.prefetch(), Error::Driver(_), "it is pinned");
 }
 
 #[test]

@@ -99,6 +99,12 @@ impl End {
         self.done()
     }
 
+    /// The bytes that the next completion, which must be a success, has moved.
+    #[track_caller]
+    pub(crate) fn received(&self) -> Vec<u8> {
+        payload(self.next())
+    }
+
     /// Reads `remotes` one after another.
     #[track_caller]
     pub(crate) fn read(&self, remotes: &[Remote]) -> Vec<u8> {
@@ -108,6 +114,16 @@ impl End {
         };
         remotes.iter().flat_map(read).collect()
     }
+}
+
+#[track_caller]
+pub(crate) fn payload(done: Completion) -> Vec<u8> {
+    let length = done.length;
+    done.into_result().unwrap().into_buffer().unwrap()[..length].to_vec()
+}
+
+pub(crate) fn blank(length: usize) -> Buffer {
+    vec![0; length].into()
 }
 
 pub(crate) fn pattern(length: usize, seed: u64) -> Vec<u8> {
