@@ -20,7 +20,7 @@ pub struct Address {
     pub queue_pair: u32,
     /// The sequence number of its first packet, of 24 bits.
     pub sequence: u32,
-    /// The port's global identifier, or zeros if `lid` reaches it.
+    /// The port's global identifier, which makes the path global, or zeros if `lid` alone reaches it.
     pub gid: [u8; 16],
 }
 
@@ -34,7 +34,7 @@ impl Address {
 
     /// Whether packets to it need a route header.
     pub(super) fn is_global(self) -> bool {
-        self.lid == 0
+        self.lid == 0 || self.gid != [0; 16]
     }
 
     pub(super) fn check(self) -> Result<()> {

@@ -16,7 +16,7 @@ fn a_datagram_lands_whole_and_says_where_to_answer() {
     let rig = Rig::new();
     let (near, far) = (End::new(&rig.near, &options()), End::new(&rig.far, &options().receives(3)));
     let local = far.qp.address();
-    let global = Address { lid: 0, gid: rig.far.device().port().unwrap().gid, ..local };
+    let global = Address { gid: rig.far.device().port().unwrap().gid, ..local };
     for (round, length) in (0..12).zip([0, 1, 220, 4096].into_iter().cycle()) {
         let address = if round % 3 == 0 { global } else { local };
         far.qp.receive(0, blank(length)).unwrap();

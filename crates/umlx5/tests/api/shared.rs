@@ -80,7 +80,7 @@ fn shared_receives_outlast_a_queue_pair_and_go_with_their_queue() {
     let failure = server.next().status.unwrap_err();
     assert_eq!((failure.status, failure.cause.is_some()), (Status::LocalLength, true));
     let heard = [(); 2].map(|()| events.wait(PATIENCE).unwrap());
-    assert!(matches!(heard, [Event::LastReceive { .. }, Event::Failed { .. }]), "{heard:?}");
+    assert!(matches!(heard, [Event::Failed { .. }, Event::LastReceive { .. }]), "{heard:?}");
 
     leaving.0.run(Op::send(b"bye"));
     drop((failing, leaving));
