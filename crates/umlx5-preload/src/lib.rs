@@ -20,6 +20,7 @@ mod loader;
 mod lock;
 mod memory;
 mod paths;
+mod rdma_cm;
 #[cfg(not(test))]
 mod thread_storage;
 

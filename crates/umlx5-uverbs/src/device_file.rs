@@ -24,6 +24,9 @@ fn control(fd: RawFd, command: c_int, argument: c_int) -> Result<c_int, Errno> {
 
 /// Must be called when the program has opened `fd` on `path`, which is absolute and one of the fabric's.
 pub fn opened(path: &[u8], fd: RawFd) -> Result<(), Errno> {
+    if path == b"/dev/infiniband/rdma_cm" {
+        return crate::rdma_cm::opened(fd);
+    }
     let card = |kind| -> Option<u8> {
         str::from_utf8(path)
             .ok()?

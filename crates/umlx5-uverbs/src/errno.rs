@@ -69,6 +69,25 @@ fn of_driver(error: &Error) -> Errno {
     }
 }
 
+pub(crate) fn of_connection(error: umlx5_cm::Error) -> Errno {
+    use umlx5_cm::Error;
+    match error {
+        Error::PrivateData { .. } | Error::State(_) => Errno::INVAL,
+        Error::Established => Errno::ISCONN,
+        // Linux's answer where either address is a wildcard is not the one that a socket gives.
+        Error::InUse { wanted, held }
+            if !wanted.address.is_wildcard() && !held.address.is_wildcard() =>
+        {
+            Errno::ADDRINUSE
+        }
+        Error::InUse { .. } | Error::NotLocal(_) | Error::Exhausted(_) => Errno::ADDRNOTAVAIL,
+        Error::NoRoute(_) => Errno::NODEV,
+        Error::Privileged(_) => Errno::ACCESS,
+        Error::Host(_) => Errno::NOMEM,
+        Error::Driver(error) => of_driver(&error),
+    }
+}
+
 pub(crate) fn valid(holds: bool, what: &'static str) -> Result<(), Failure> {
     if holds { Ok(()) } else { Err(Failure::Invalid(what)) }
 }

@@ -14,6 +14,7 @@ mod errno;
 mod event_file;
 mod mapping;
 mod process;
+pub mod rdma_cm;
 pub mod sysfs;
 mod verbs;
 

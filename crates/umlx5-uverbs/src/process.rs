@@ -18,6 +18,7 @@ use zerocopy::FromZeros;
 
 use crate::context::Context;
 use crate::event_file::EventFile;
+use crate::rdma_cm::Connections;
 
 /// The kernel's default ceiling on descriptors. The table's pages are touched only where it is used.
 const DESCRIPTORS: usize = 1 << 20;
@@ -30,6 +31,8 @@ static PROCESS: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
 pub(crate) enum Open {
     Device(Arc<Context>),
     Channel(Arc<EventFile>),
+    /// An event channel of rdma_cm.
+    Connections(&'static Connections),
     /// Not the program's at all. Once its owner has let go, it is the owner who is closing it.
     Private(Weak<PrivateFd>),
 }
@@ -42,6 +45,7 @@ struct Process {
     highest: AtomicU32,
     /// The cards that must hear of unmaps.
     cards: RwLock<Vec<Arc<Card>>>,
+    connections: Connections,
 }
 
 #[inline]
@@ -60,6 +64,7 @@ fn current_or_new() -> Result<&'static Process, Errno> {
         descriptors,
         highest: AtomicU32::new(0),
         cards: RwLock::default(),
+        connections: Connections::default(),
     }));
     if PROCESS.compare_exchange(ptr::null_mut(), new, Ordering::AcqRel, Ordering::Acquire).is_err()
     {
@@ -116,6 +121,18 @@ pub(crate) fn install(fd: RawFd, open: Open) -> Result<(), Errno> {
 /// Keeps the program from closing `private`, and from replacing it.
 pub(crate) fn protect(private: &Arc<PrivateFd>) -> Result<(), Errno> {
     install(private.with(|fd| fd.as_raw_fd()), Open::Private(Arc::downgrade(private)))
+}
+
+pub(crate) fn connections() -> Result<&'static Connections, Errno> {
+    current_or_new().map(|process| &process.connections)
+}
+
+/// Whether `fd` stands for anything.
+#[inline]
+pub(crate) fn is_known(fd: RawFd) -> bool {
+    current()
+        .and_then(|process| process.slot(fd))
+        .is_some_and(|slot| !slot.load(Ordering::Acquire).is_null())
 }
 
 /// What `fd` stands for.
@@ -177,6 +194,9 @@ fn release(fd: RawFd) -> Option<Arc<PrivateFd>> {
         && private.with(|now| now.as_raw_fd()) == fd
     {
         return Some(private);
+    }
+    if let Some(Open::Connections(connections)) = find(fd) {
+        connections.close(fd);
     }
     process.replace(slot, None);
     None

@@ -94,11 +94,14 @@ fn plant(
 }
 
 fn write_dev(root: &Path, choice: &Choice) -> io::Result<()> {
+    link(&root.join("infiniband/rdma_cm"), DEVICE_FILE.0)?;
     (0..choice.devices())
         .try_for_each(|card| link(&root.join(format!("infiniband/uverbs{card}")), DEVICE_FILE.0))
 }
 
 fn write_sys(root: &Path, choice: &Choice) -> io::Result<()> {
+    let version = crate::abi::rdma_cm::interface::ABI_VERSION.to_string();
+    write(&root.join("class"), [("misc/rdma_cm/abi_version", version)])?;
     write(&root.join("class"), [("infiniband_verbs/abi_version", "6".to_owned())])?;
     (0..choice.devices()).try_for_each(|card| write_card(root, choice, card))
 }

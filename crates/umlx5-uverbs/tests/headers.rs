@@ -70,6 +70,7 @@ impl Checks {
             self.assert(format!("sizeof(struct {name}) >= {size}"));
             for (member, start, size) in members.iter().filter(|member| !member.0.starts_with('_'))
             {
+                let member = member.trim_start_matches("r#");
                 self.assert(format!(
                     "START({name}, {member}) == {start} && SIZE({name}, {member}) == {size}"
                 ));
@@ -247,6 +248,21 @@ fn the_user_interface_is_the_kernels() {
         ("RDMA_VERBS_IOCTL", umlx5_uverbs::VERBS_IOCTL),
         ("IB_USER_VERBS_CMD_FLAG_EXTENDED", abi::uverbs::EXTENDED.into()),
     ]);
+    checks.compile();
+}
+
+#[test]
+fn connection_management_is_the_kernels_and_librdmacms() {
+    let mut checks = Checks::after("#include <rdma/rdma_user_cm.h>");
+    checks.shapes(abi::rdma_cm::SHAPES);
+    checks.values(abi::rdma_cm::VALUES);
+    checks.values(umlx5_wire::ip::PortSpace::C_VALUES);
+    checks.compile();
+
+    let mut checks = Checks::after("#include <rdma/rdma_cma.h>\n#include <infiniband/ib.h>");
+    checks.shapes(abi::rdma_cma::SHAPES);
+    checks.values(abi::rdma_cma::VALUES);
+    checks.bytes::<umlx5_wire::PathRecord>();
     checks.compile();
 }
 

@@ -13,7 +13,7 @@ pub const SEND: u8 = 3;
 
 umlx5_hw::layout! {
     /// The start of every MAD.
-    Header[24] = "umad_hdr" {
+    Header[24] = "ib_mad_hdr" {
         base_version: u8 = 0, 8;
         class: u8 = 8, 8 in "mgmt_class";
         class_version: u8 = 16, 8;

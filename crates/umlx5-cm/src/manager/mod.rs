@@ -13,8 +13,8 @@ use umlx5_wire::ip::{PortSpace, ServiceId};
 
 use crate::terms::PORT;
 use crate::{
-    Address, Binding, Endpoint, Error, Event, Host, Identity, Machine, Offer, Sharing, Stage,
-    Ticket, Transport, lock, ports, random,
+    Binding, Endpoint, Error, Event, Host, Identity, Machine, Offer, Sharing, Stage, Ticket,
+    Transport, lock, ports, random,
 };
 pub use connection::{Connection, Incoming};
 pub use mailbox::Mailbox;
@@ -125,14 +125,14 @@ impl Manager {
         ports::listener(&*self.0.host, service, socket.map(|it| it.ip())).map(|holder| holder.seat)
     }
 
-    /// The source address and the path that lead to `destination`.
-    pub fn route(
-        &self,
-        space: PortSpace,
-        destination: Endpoint,
-    ) -> Result<(Address, PathRecord), Error> {
-        let route = self.0.host.route(destination.address, self.listener(space, destination));
-        route.ok_or(Error::NoRoute(destination.address))
+    /// The route to `destination`, from port zero. A wildcard stands for this host.
+    pub fn route(&self, space: PortSpace, mut destination: Endpoint) -> Result<Route, Error> {
+        let found = self.0.host.route(destination.address, self.listener(space, destination));
+        let (address, path) = found.ok_or(Error::NoRoute(destination.address))?;
+        if destination.address.is_wildcard() {
+            destination.address = address;
+        }
+        Ok(Route { source: Endpoint { address, port: 0 }, destination, space, path })
     }
 
     /// Asks for a connection, or with no transport for a datagram service. `handler` gets its events.

@@ -39,4 +39,6 @@ macro_rules! constants {
 
 pub mod library;
 pub mod mlx5;
+pub mod rdma_cm;
+pub mod rdma_cma;
 pub mod uverbs;

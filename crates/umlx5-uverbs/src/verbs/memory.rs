@@ -26,7 +26,7 @@ pub(super) fn rights_of(flags: u32) -> Rights {
     RIGHTS.into_iter().filter(|(flag, _)| flags & flag != 0).map(|(_, right)| right).collect()
 }
 
-pub(super) fn flags_of(rights: Rights) -> u32 {
+pub(crate) fn flags_of(rights: Rights) -> u32 {
     RIGHTS.into_iter().filter(|(_, right)| rights.contains(*right)).map(|(flag, _)| flag).sum()
 }
 

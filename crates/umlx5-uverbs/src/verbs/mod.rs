@@ -23,6 +23,7 @@ use crate::call::Call;
 use crate::context::Context;
 use crate::errno::Failure;
 use crate::process::{self, Open};
+pub(crate) use memory::flags_of;
 
 type Outcome = Result<(), Failure>;
 

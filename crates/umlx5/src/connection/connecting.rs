@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use umlx5_cm::{Endpoint, Route, Sharing, Transport};
+use umlx5_cm::{Route, Sharing, Transport};
 use umlx5_wire::ip::PortSpace;
 
 use super::link::{Link, State};
@@ -47,15 +47,11 @@ impl Device {
     fn request(&self, qp: &Arc<QueuePair>, peer: SocketAddr, data: &[u8]) -> Result<Attempt> {
         let ((offer, mtu), manager, space) =
             (qp.offer(self, data)?, self.manager()?, PortSpace::TCP);
-        let mut destination = Endpoint::from(peer);
-        let (address, path) = manager.route(space, destination)?;
-        if destination.address.is_wildcard() {
-            destination.address = address;
-        }
-        let sharing = Sharing { reuse: false, one_family: true };
-        let port = manager.bind(space, Endpoint { address, port: 0 }, sharing)?;
-        let (source, path) = (port.binding().endpoint, path.with_mtu(path.mtu().min(mtu)));
-        let (route, shared) = (Route { source, destination, space, path }, Link::new(peer));
+        let route = manager.route(space, peer.into())?;
+        let port = manager.bind(space, route.source, Sharing { reuse: false, one_family: true })?;
+        let (source, path) =
+            (port.binding().endpoint, route.path.with_mtu(route.path.mtu().min(mtu)));
+        let (route, shared) = (Route { source, path, ..route }, Link::new(peer));
         // The lock holds back the first event until there is something for it to act on.
         shared.state.with(|state| {
             let end = manager.connect(&route, Some(Transport::Rc), &offer, shared.handler());
