@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use umlx5_uverbs::VERBS_IOCTL;
 
 use crate::interpose::{fail, hook, preserving_errno};
-use crate::{fabric_dir, fork, memory};
+use crate::{fabric_dir, fork, management, memory};
 
 hook! {
     fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int = |next| {
@@ -24,6 +24,11 @@ hook! {
                 libc::ENOTTY => {}
                 errno => return fail(errno),
             }
+        } else if umlx5_uverbs::umad::is_file(fd)
+            // SAFETY: as above.
+            && let Some(result) = unsafe { management::ioctl(fd, request, argument) }
+        {
+            return result;
         }
         // SAFETY: the program's own arguments.
         unsafe { next(fd, request, argument) }

@@ -18,6 +18,7 @@ mod fork;
 mod interpose;
 mod loader;
 mod lock;
+mod management;
 mod memory;
 mod paths;
 mod rdma_cm;

@@ -33,7 +33,10 @@ unsafe extern "C" fn command(fd: c_int, bytes: *const u8, length: usize) -> c_in
 
 hook! {
     fn write(fd: c_int, bytes: *const u8, length: usize) -> isize = |next| {
-        if !rdma_cm::is_channel(fd) {
+        if umlx5_uverbs::umad::is_file(fd) {
+            // SAFETY: the program wrote these bytes.
+            return unsafe { crate::management::write(fd, bytes, length) };
+        } else if !rdma_cm::is_channel(fd) {
             // SAFETY: the program's own arguments.
             return unsafe { next(fd, bytes, length) };
         }

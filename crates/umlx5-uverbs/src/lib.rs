@@ -12,10 +12,12 @@ mod device_file;
 mod doorbell;
 mod errno;
 mod event_file;
+mod management;
 mod mapping;
 mod process;
 pub mod rdma_cm;
 pub mod sysfs;
+pub mod umad;
 mod verbs;
 
 pub use call::{VERBS_IOCTL, ioctl};

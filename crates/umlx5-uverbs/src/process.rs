@@ -19,6 +19,7 @@ use zerocopy::FromZeros;
 use crate::context::Context;
 use crate::event_file::EventFile;
 use crate::rdma_cm::Connections;
+use crate::umad::Umad;
 
 /// The kernel's default ceiling on descriptors. The table's pages are touched only where it is used.
 const DESCRIPTORS: usize = 1 << 20;
@@ -33,6 +34,7 @@ pub(crate) enum Open {
     Channel(Arc<EventFile>),
     /// An event channel of rdma_cm.
     Connections(&'static Connections),
+    Management(Arc<Umad>),
     /// Not the program's at all. Once its owner has let go, it is the owner who is closing it.
     Private(Weak<PrivateFd>),
 }

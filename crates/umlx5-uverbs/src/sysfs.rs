@@ -20,6 +20,8 @@ const PCI_BUS: &str = "75f5:00";
 pub(crate) const NODE_DESCRIPTION: &str = "umlx5 software ConnectX";
 /// The port has a system image GUID, extended speeds, and a second mask that says which.
 pub(crate) const PORT_CAPABILITIES: u32 = 1 << 11 | 1 << 14 | 1 << 15;
+/// Full membership of the default partition.
+pub(crate) const PARTITION_KEY: u16 = 0xffff;
 /// Any local address reaches a card, and every host has this interface.
 const INTERFACE: &str = "lo";
 /// As in sysfs, so that a write is refused and not lost.
@@ -95,13 +97,16 @@ fn plant(
 
 fn write_dev(root: &Path, choice: &Choice) -> io::Result<()> {
     link(&root.join("infiniband/rdma_cm"), DEVICE_FILE.0)?;
-    (0..choice.devices())
-        .try_for_each(|card| link(&root.join(format!("infiniband/uverbs{card}")), DEVICE_FILE.0))
+    let names =
+        (0..choice.devices()).flat_map(|card| [format!("uverbs{card}"), format!("umad{card}")]);
+    names.into_iter().try_for_each(|name| link(&root.join("infiniband").join(name), DEVICE_FILE.0))
 }
 
 fn write_sys(root: &Path, choice: &Choice) -> io::Result<()> {
     let version = crate::abi::rdma_cm::interface::ABI_VERSION.to_string();
     write(&root.join("class"), [("misc/rdma_cm/abi_version", version)])?;
+    let version = crate::abi::umad::version::ABI_VERSION.to_string();
+    write(&root.join("class"), [("infiniband_mad/abi_version", version)])?;
     write(&root.join("class"), [("infiniband_verbs/abi_version", "6".to_owned())])?;
     (0..choice.devices()).try_for_each(|card| write_card(root, choice, card))
 }
@@ -131,6 +136,9 @@ fn write_card(root: &Path, choice: &Choice, card: u8) -> io::Result<()> {
     let verbs = enrol("infiniband_verbs", &format!("uverbs{card}"))?;
     write(&verbs, character_device.clone())?;
     write(&verbs, [("abi_version", "1".to_owned())])?;
+    let management = enrol("infiniband_mad", &format!("umad{card}"))?;
+    write(&management, character_device)?;
+    write(&management, [("port", "1".to_owned())])?;
 
     let device = enrol("infiniband", &name)?;
     let firmware =
@@ -190,7 +198,7 @@ fn write_port(directory: &Path, card: u8) -> io::Result<()> {
         ("gids/0", colons(&port.gid())),
         ("gid_attrs/types/0", "IB/RoCE v1".to_owned()),
         ("gid_attrs/ndevs/0", INTERFACE.to_owned()),
-        ("pkeys/0", "0xffff".to_owned()),
+        ("pkeys/0", format!("{PARTITION_KEY:#x}")),
     ];
     write(directory, files)?;
     write(&directory.join("counters"), counters::names().map(|name| (name, "0".to_owned())))

@@ -233,14 +233,18 @@ fn queue_entries_are_rdma_cores() {
 fn the_user_interface_is_the_kernels() {
     let headers =
         ["infiniband/verbs.h", "rdma/ib_user_ioctl_cmds.h", "rdma/rdma_user_ioctl_cmds.h"];
-    let headers = [&headers[..], &["rdma/mlx5-abi.h", "rdma/mlx5_user_ioctl_cmds.h"]].concat();
+    let headers =
+        [&headers[..], &["rdma/ib_user_mad.h", "rdma/mlx5-abi.h", "rdma/mlx5_user_ioctl_cmds.h"]]
+            .concat();
     let mut checks = Checks::after(
         &headers.iter().map(|header| format!("#include <{header}>\n")).collect::<String>(),
     );
-    [abi::uverbs::SHAPES, abi::mlx5::SHAPES, abi::library::SHAPES]
+    [abi::uverbs::SHAPES, abi::mlx5::SHAPES, abi::library::SHAPES, abi::umad::SHAPES]
         .into_iter()
         .for_each(|shapes| checks.shapes(shapes));
-    [abi::uverbs::VALUES, abi::mlx5::VALUES].into_iter().for_each(|values| checks.values(values));
+    [abi::uverbs::VALUES, abi::mlx5::VALUES, abi::umad::VALUES]
+        .into_iter()
+        .for_each(|values| checks.values(values));
     for (name, mask) in umlx5_driver::Mask::all().iter_names() {
         checks.assert(format!("IBV_QP_{name} == {}", mask.bits()));
     }

@@ -6,5 +6,6 @@ pub mod cm;
 pub mod ip;
 pub mod mad;
 mod path;
+pub mod port;
 
 pub use path::PathRecord;

@@ -21,7 +21,10 @@ fn shows(sandbox: &Sandbox, script: &str, facts: &[&str]) -> Result<()> {
     let words = outcome.stdout.split(|c: char| c.is_whitespace() || c == '.');
     let text = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ") + " ";
     for fact in facts {
-        ensure!(text.contains(&format!("{fact} ")), "no '{fact}' from {outcome}");
+        ensure!(
+            text.contains(&format!("{fact} ")) || text.contains(&format!("{fact};")),
+            "no '{fact}' from {outcome}"
+        );
     }
     ensure!(outcome.stderr.is_empty(), "{outcome}");
     Ok(())
@@ -36,6 +39,51 @@ fn stock_tools_describe_each_card() -> Result<()> {
     let port = "State: Active Physical state: LinkUp Rate: 200 Base lid: 2";
     shows(sandbox, "ibstat mlx5_1", &["CA type: MT4129", port, "Port GUID: 0x02756d6c78350101"])?;
     shows(sandbox, "ibstatus", &["'mlx5_1' port 1 status:", "base lid: 0x2", "(4X HDR)"])
+}
+
+#[test]
+fn each_card_answers_management_queries() -> Result<()> {
+    let sandbox = &Sandbox::new()?;
+    let node = [
+        "NodeType: Channel Adapter NumPorts: 1 SystemGuid: 0x02756d6c78350100",
+        "Guid: 0x02756d6c78350100 PortGuid: 0x02756d6c78350101 PartCap: 1 DevId: 0x1021",
+        "LocalPort: 1 VendorId: 0x0002c9",
+    ];
+    shows(sandbox, "smpquery nodeinfo 2", &node)?;
+    shows(sandbox, "smpquery -C mlx5_1 -D nodeinfo 0", &node)?;
+    shows(sandbox, "smpquery nodedesc 1", &["Description: umlx5 software ConnectX"])?;
+    let port = [
+        "GidPrefix: 0xfe80000000000000 Lid: 2 SMLid: 1",
+        "LinkWidthActive: 4X",
+        "LinkState: Active PhysLinkState: LinkUp LinkDownDefState: Polling",
+        "NeighborMTU: 4096 SMSL: 0 VLCap: VL0",
+        "MtuCap: 4096",
+        "OperVLs: VL0",
+        "GuidCap: 1",
+        "SubnetTimeout: 18",
+        "IsLinkSpeedHDRSupported LinkSpeedExtActive: 53 125 Gbps",
+    ];
+    shows(sandbox, "smpquery portinfo 2", &port)?;
+    shows(sandbox, "smpquery pkeys 1", &["0: 0xffff 0x0000", "1 pkeys capacity"])?;
+    shows(sandbox, "smpquery guidinfo 2", &["0: 0x02756d6c78350101 0x0000000000000000"])?;
+    shows(sandbox, "ibaddr -C mlx5_1", &["GID fe80::275:6d6c:7835:101 LID start 0x2"])
+}
+
+#[test]
+fn other_management_is_refused() -> Result<()> {
+    let sandbox = &Sandbox::new()?;
+    for (query, reason) in [
+        ("smpquery -e switchinfo 1", "error status 0xc"),
+        ("smpquery -e portinfo 1 2", "error status 0x1c"),
+        ("smpquery -e nodeinfo 3", "timeout"),
+        ("smpquery -e -D nodeinfo 0,1", "timeout"),
+        ("perfquery -e -R", "error status 0xc"),
+        ("sminfo -e", "error status 0xc"),
+        ("ibping -S", "can't serve class"),
+    ] {
+        shows(sandbox, &format!("! 2>&1 {query}"), &[reason])?;
+    }
+    Ok(())
 }
 
 #[test]
@@ -65,6 +113,8 @@ fn traffic_crosses_from_one_card_to_another() -> Result<()> {
         "mlx5_1/ports/1/counters/port_xmit_data:51200",
     ];
     shows(sandbox, "grep -r '' /sys/class/infiniband/*/ports/1/counters", &counts)?;
+    shows(sandbox, "perfquery", &["PortXmitData: 0 PortRcvData: 51200 PortXmitPkts: 0"])?;
+    shows(sandbox, "perfquery -x 2", &["PortXmitData: 51200 PortRcvData: 0 PortXmitPkts: 50"])?;
     let side = |card| on_two_cards(sandbox, &format!("ibv_rc_pingpong -n 50 -c -d {card}"));
     let [server, _] = job::run_pair(side("mlx5_0"), side("mlx5_1"))?;
     ensure!(server.stdout.contains("remote address: LID 0x0002"), "{server}");

@@ -99,7 +99,8 @@ fn unchanged<T>(result: T, _: Option<Ours<'_>>) -> T {
 fn opened(fd: c_int, ours: Option<Ours<'_>>) -> c_int {
     extern "C" fn label(fd: c_int, ours: &Ours<'_>) -> c_int {
         fork::follow();
-        sysfs::opened(ours.shown, fd).map_or_else(rustix::io::Errno::raw_os_error, |()| 0)
+        sysfs::opened(ours.fabric, ours.shown, fd)
+            .map_or_else(rustix::io::Errno::raw_os_error, |()| 0)
     }
     match ours.filter(|_| fd >= 0).map_or(0, |ours| preserving_errno(|| label(fd, &ours))) {
         0 => fd,

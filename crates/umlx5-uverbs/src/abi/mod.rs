@@ -41,4 +41,5 @@ pub mod library;
 pub mod mlx5;
 pub mod rdma_cm;
 pub mod rdma_cma;
+pub mod umad;
 pub mod uverbs;

@@ -14,13 +14,12 @@ mod id;
 mod query;
 mod table;
 
-use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::os::fd::RawFd;
 use std::path::Path;
-use std::{mem, ptr, slice};
+use std::{ptr, slice};
 
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::fs::{OFlags, fcntl_getfl};
-use rustix::io::{DupFlags, Errno, FdFlags, dup3, fcntl_getfd};
+use rustix::io::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::abi::rdma_cm::{Header, command};
@@ -40,12 +39,7 @@ pub enum Written {
 
 /// Turns `fd`, which the program has just opened on the device file, into an event channel.
 pub(crate) fn opened(fd: RawFd) -> Outcome {
-    // SAFETY: it is open, the program has not seen it, and it is not closed here.
-    let mut file = mem::ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(fd) });
-    let (mut flags, mut on_exec) = (EventfdFlags::CLOEXEC, DupFlags::empty());
-    flags.set(EventfdFlags::NONBLOCK, fcntl_getfl(&*file)?.contains(OFlags::NONBLOCK));
-    on_exec.set(DupFlags::CLOEXEC, fcntl_getfd(&*file)?.contains(FdFlags::CLOEXEC));
-    dup3(eventfd(0, flags)?, &mut file, on_exec)?;
+    crate::device_file::substitute(fd, eventfd(0, EventfdFlags::CLOEXEC)?)?;
     let connections = process::connections()?;
     process::install(fd, Open::Connections(connections))?;
     connections.table().open(fd);
