@@ -154,6 +154,11 @@ impl Member {
         &self.commons
     }
 
+    /// Which of the fabric's cards it has open.
+    pub fn device(&self) -> u8 {
+        self.desk.device.load(Ordering::Relaxed)
+    }
+
     /// The fabric that it belongs to.
     pub fn fabric(&self) -> &Fabric {
         &self.fabric
