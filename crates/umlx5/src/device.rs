@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use umlx5_cm::Manager;
 use umlx5_driver::{self as driver, DoorbellPage};
@@ -89,6 +90,20 @@ pub struct Port {
     pub mtu: usize,
 }
 
+/// What has crossed a port, for every process that uses its card.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// The packets that it has sent.
+    pub sent_packets: u64,
+    /// The bytes of their payloads.
+    pub sent_bytes: u64,
+    /// The packets that it has received.
+    pub received_packets: u64,
+    /// The bytes of their payloads.
+    pub received_bytes: u64,
+}
+
 impl Device {
     /// Opens the default device: see [`DeviceOptions`].
     pub fn open() -> Result<Self> {
@@ -157,6 +172,16 @@ impl Device {
         const ACTIVE: u8 = 4;
         let (port, mtu) = (self.driver.query_port(PORT)?, umlx5_hw::qp::MTU);
         Ok(Port { active: port.state() == ACTIVE, lid: port.lid(), gid: port.gid(), mtu })
+    }
+
+    /// The counters of its port, which start with the fabric.
+    pub fn traffic(&self) -> Result<Traffic> {
+        self.sharer.traffic()
+    }
+
+    /// The time on the clock of its [timestamps](crate::Completion::timestamp).
+    pub fn clock(&self) -> Duration {
+        self.sharer.clock()
     }
 
     /// Makes a protection domain.

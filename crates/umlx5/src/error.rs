@@ -19,6 +19,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error("{0}")]
     Open(Box<dyn std::error::Error + Send + Sync>),
+    #[error("cannot read the port's counters: {0}")]
+    Counters(Box<dyn std::error::Error + Send + Sync>),
     #[error("this card does not support {0}")]
     Unsupported(&'static str),
     #[error("{what} is {value}, and the limit is {limit}")]

@@ -58,7 +58,7 @@ mod wake;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use connection::{Connecting, Connection, Listener, Request};
-pub use device::{Capabilities, Device, Hardware, Port};
+pub use device::{Capabilities, Device, Hardware, Port, Traffic};
 pub use domain::Domain;
 pub use error::{ConnectionError, DriverError, Error, Rejected, Result};
 pub use events::{Event, Events};
@@ -66,7 +66,7 @@ pub use memory::{Buffer, Memory};
 pub use pool::{FmrMapping, FmrPool, FmrPoolOptions, Mapping};
 pub use queue::{
     Address, AddressHandle, Batch, Cause, Completion, CompletionQueue, Data, Failure, Group, Op,
-    Operation, QueuePair, QueuePairOptions, SharedReceiveOptions, SharedReceiveQueue, State,
+    Operation, Peer, QueuePair, QueuePairOptions, SharedReceiveOptions, SharedReceiveQueue, State,
     Status, Transport, XrcDomain, XrcTarget,
 };
 pub use region::{

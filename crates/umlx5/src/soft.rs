@@ -5,15 +5,16 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
-use umlx5_fabric::{FABRIC_VAR, Fabric};
+use umlx5_fabric::{Counts, FABRIC_VAR, Fabric};
 pub(crate) use umlx5_nic::Segment;
 use umlx5_nic::model::Choice;
 pub use umlx5_nic::{Fault, Inaccessible, KeyFault, UmrFault, WqeFault};
 use umlx5_soft::SoftDevice;
 
 use crate::cache::Profile;
-use crate::{Device, Error, Result};
+use crate::{Device, Error, Result, Traffic};
 
 /// Which device to open. These are the options of `umlx5 run`.
 #[derive(Clone, Debug, Default)]
@@ -100,6 +101,17 @@ impl Sharer {
         let (free, is_unlimited) =
             (space.f_bavail.saturating_mul(space.f_frsize), space.f_blocks == 0);
         (is_unlimited || length as u64 <= free / 2).then(|| self.0.share(length).ok())?
+    }
+
+    pub(crate) fn traffic(&self) -> Result<Traffic> {
+        let counts = self.0.fabric().counts(self.0.member().device());
+        let Counts { sent_packets, sent_bytes, received_packets, received_bytes } =
+            counts.map_err(|cause| Error::Counters(cause.into()))?;
+        Ok(Traffic { sent_packets, sent_bytes, received_packets, received_bytes })
+    }
+
+    pub(crate) fn clock(&self) -> Duration {
+        Duration::from_nanos(umlx5_nic::clock())
     }
 
     /// Starts the connection manager of `driver`, which runs on this card.

@@ -33,5 +33,5 @@ pub(crate) use options::PORT;
 pub use options::{QueuePairOptions, Transport};
 pub use pair::QueuePair;
 pub use shared::{SharedReceiveOptions, SharedReceiveQueue};
-pub use state::State;
+pub use state::{Peer, State};
 pub use xrc::{XrcDomain, XrcTarget};

@@ -1,4 +1,4 @@
-//! Pausing a queue pair's sends, and starting them again.
+//! Asking the card about a queue pair, pausing its sends, and starting them again.
 
 use umlx5_driver::{Attributes, Mask};
 use umlx5_hw::qp::QpState;
@@ -25,7 +25,33 @@ pub enum State {
     Stopped,
 }
 
+/// The other end of a connection, and the terms on which it is reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Peer {
+    /// The number of its queue pair.
+    pub queue_pair: u32,
+    /// Its port's local identifier, or zero on a link that has none.
+    pub lid: u16,
+    /// Its port's global identifier, if the path is global.
+    pub gid: Option<[u8; 16]>,
+    /// The bytes in a packet.
+    pub mtu: usize,
+}
+
 impl QueuePair {
+    /// Asks the card whom it is connected to. A datagram queue pair never is.
+    pub fn peer(&self) -> Result<Option<Peer>> {
+        let Attributes { remote_qpn, path, mtu, .. } = self.qp.query()?;
+        // A card has no MTU for a queue pair that has never been connected.
+        Ok((mtu != 0 && !self.options.is_datagram()).then(|| Peer {
+            queue_pair: remote_qpn.0,
+            lid: path.remote_lid(),
+            gid: path.global().then(|| path.remote_gid()),
+            mtu: 128 << mtu,
+        }))
+    }
+
     /// Asks the card for its state.
     pub fn state(&self) -> Result<State> {
         let Attributes { state, draining, .. } = self.qp.query()?;

@@ -64,7 +64,7 @@ fn timestamps_follow_the_clock() {
     let cq = rig.near.device().timed_completion_queue(256).unwrap();
     let end = End { qp: rig.near.queue_pair(&cq, &QueuePairOptions::new()).unwrap(), cq };
     end.qp.connect(end.qp.address()).unwrap();
-    let start = Instant::now();
+    let (start, before) = (Instant::now(), rig.near.device().clock());
     let [first, second] = [(); 2].map(|()| {
         thread::sleep(pause);
         end.cq.resize(256).unwrap();
@@ -72,6 +72,7 @@ fn timestamps_follow_the_clock() {
         end.next().timestamp().unwrap()
     });
     assert!((pause..start.elapsed()).contains(&(second - first)));
+    assert!(before < first && second <= rig.near.device().clock());
 
     let (near, _far) = rig.connect();
     near.qp.post(0, Op::write(b"", Remote::default())).unwrap();

@@ -8,7 +8,7 @@ use std::{env, thread};
 use umlx5::*;
 use xtask::job::Job;
 
-use crate::rig::{End, PATIENCE, Rig, eventually};
+use crate::rig::{End, PATIENCE, Rig, blank, eventually};
 
 fn end(domain: &Domain) -> End {
     End::new(domain, &QueuePairOptions::new())
@@ -61,6 +61,47 @@ fn a_connection_carries_private_data_messages_and_reads() {
         client.post(0, Op::read(Buffer::from(vec![0; 5]), region.remote())).unwrap();
         let read = cq.wait(PATIENCE).unwrap().into_result().unwrap().into_buffer();
         assert_eq!(&read.unwrap()[..], b"hello");
+    }
+}
+
+#[test]
+fn both_ends_take_the_mtu_of_the_request() {
+    let rig = Rig::new();
+    let listener = rig.far.device().listen("127.0.0.1:0").unwrap();
+    let End { qp, cq: _cq } = End::new(&rig.near, &QueuePairOptions::new().mtu(512));
+    let connecting = rig.near.device().connect(qp, listener.local_address(), b"");
+    let (server, _) = accept(&rig.far, &listener);
+    let client = connecting.wait(PATIENCE).unwrap();
+    for (own, other) in [(&client, &server), (&server, &client)] {
+        let Peer { queue_pair, lid, mtu, .. } = own.peer().unwrap().unwrap();
+        assert_eq!((queue_pair, lid, mtu), (other.number(), other.address().lid, 512));
+    }
+}
+
+/// The completion queues have room for one queue pair, and the cards for a few.
+#[test]
+fn a_thousand_connections_dropped_under_load_leave_nothing() {
+    let rig = Rig::with(Device::options().capability("log_max_qp", 4));
+    let (domains, options) = ([&rig.near, &rig.far], QueuePairOptions::new().sends(4).receives(4));
+    let cqs = domains.map(|domain| domain.device().completion_queue(8).unwrap());
+    // Listening starts each device's connection manager, which pins its mailbox.
+    let [_, listener] = domains.map(|domain| domain.device().listen("127.0.0.1:0").unwrap());
+    let pinned = || domains.map(|domain| domain.device().pinned_pages());
+    let before = pinned();
+    for round in 0..1000 {
+        let [near, far] =
+            [0, 1].map(|side| domains[side].queue_pair(&cqs[side], &options).unwrap());
+        let connecting = rig.near.device().connect(near, listener.local_address(), b"");
+        let server = listener.wait(PATIENCE).unwrap().accept(far, b"").unwrap();
+        let mut ends = [connecting.wait(PATIENCE).unwrap(), server];
+        for (id, end) in (0..4).flat_map(|id| ends.each_ref().map(|end| (id, end))) {
+            end.post(id, Op::send(blank(5000))).unwrap();
+            end.receive(id, blank(5000)).unwrap();
+        }
+        ends.rotate_left(round % 2);
+        drop(ends);
+        assert!(cqs.iter().all(|cq| cq.poll().is_none()), "a completion came late");
+        assert_eq!(pinned(), before);
     }
 }
 

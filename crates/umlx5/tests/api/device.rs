@@ -37,6 +37,10 @@ fn a_message_crosses_from_one_card_to_another() {
     far.qp.receive(0, Buffer::from(vec![0; 2])).unwrap();
     near.run(Op::send(b"hi"));
     assert_eq!(Vec::from(far.done().into_buffer().unwrap()), b"hi");
+    let traffic = domains.each_ref().map(|domain| domain.device().traffic().unwrap());
+    let counts =
+        traffic.map(|it| [it.sent_packets, it.sent_bytes, it.received_packets, it.received_bytes]);
+    assert_eq!(counts, [[1, 2, 0, 0], [0, 0, 1, 2]]);
     let missing = options.device(2).open().unwrap_err();
     assert!(missing.to_string().contains("no card 2"), "{missing}");
 }
@@ -160,6 +164,8 @@ fn an_address_survives_being_text() {
         refused!(text.parse::<Address>(), Error::Address(_));
     }
     refused!(end.qp.connect(Address { queue_pair: 1 << 24, ..address }), Error::Limit { .. });
+    assert_eq!(end.qp.peer().unwrap(), None);
     end.qp.connect(address).unwrap();
+    assert_eq!(end.qp.peer().unwrap().unwrap().queue_pair, address.queue_pair);
     refused!(end.qp.connect(address), Error::Invalid(_));
 }
