@@ -36,7 +36,13 @@ impl Domain {
     /// Buffers of up to 1 MiB are cut from larger blocks, whose registration they share, and which the
     /// domain keeps for reuse.
     pub fn allocate(&self, length: usize) -> Result<Buffer> {
-        self.heap.allocate(length)
+        self.heap.allocate(length, true)
+    }
+
+    /// As [`Self::allocate`], but the bytes may be those of an earlier buffer of this domain. That
+    /// saves a pass over memory that is about to be overwritten.
+    pub fn allocate_dirty(&self, length: usize) -> Result<Buffer> {
+        self.heap.allocate(length, false)
     }
 
     /// Pins `buffer` and gives it a local key now, so that its first operation need not.

@@ -60,7 +60,7 @@ impl Heap {
         Arc::new(Self { classes: Default::default(), sharer })
     }
 
-    pub(crate) fn allocate(self: &Arc<Self>, length: usize) -> Result<Buffer> {
+    pub(crate) fn allocate(self: &Arc<Self>, length: usize, zeroed: bool) -> Result<Buffer> {
         if length > LARGEST {
             return Ok(Buffer::new(Block::whole(self.arena(length)?), length));
         }
@@ -72,7 +72,7 @@ impl Heap {
         drop(class);
         let block = Block { arena, addresses: address..address + size, home: Arc::downgrade(self) };
         let mut buffer = Buffer::new(block, length);
-        if is_dirty {
+        if is_dirty && zeroed {
             buffer.fill(0);
         }
         Ok(buffer)
