@@ -1,9 +1,9 @@
 //! One open device, and the objects that a program has made on it.
 
-use std::collections::HashMap;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use rustc_hash::FxHashMap;
 use slab::Slab;
 use umlx5_driver::{
     Cq, Device, DeviceMemory, DoorbellPage, IndirectKey, Pd, Qp, Region, Srq, Xrcd,
@@ -28,17 +28,17 @@ pub(crate) struct Context {
 /// Domains and queues go by their numbers on the card, so the data path needs no look-up.
 #[derive(Default)]
 pub(crate) struct Objects {
-    pub(crate) qps: HashMap<u32, Arc<UserQp>>,
-    pub(crate) srqs: HashMap<u32, UserSrq>,
+    pub(crate) qps: FxHashMap<u32, Arc<UserQp>>,
+    pub(crate) srqs: FxHashMap<u32, UserSrq>,
     pub(crate) xrcds: Slab<(Arc<Xrcd>, Option<Stake>)>,
     /// Memory windows, and the keys of `mlx5dv_create_mkey`.
     pub(crate) indirect_keys: Slab<IndirectKey>,
     pub(crate) regions: Slab<Region>,
     /// The handles of the regions that are paged on demand.
-    pub(crate) paged: HashMap<Mkey, usize>,
+    pub(crate) paged: FxHashMap<Mkey, usize>,
     pub(crate) device_memory: Slab<Arc<DeviceMemory>>,
-    pub(crate) cqs: HashMap<u32, UserCq>,
-    pub(crate) pds: HashMap<u32, Arc<Pd>>,
+    pub(crate) cqs: FxHashMap<u32, UserCq>,
+    pub(crate) pds: FxHashMap<u32, Arc<Pd>>,
     pub(crate) pages: Slab<Arc<DoorbellPage>>,
 }
 
