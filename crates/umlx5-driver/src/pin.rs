@@ -70,15 +70,24 @@ impl Pin {
     /// The bytes at these offsets into it.
     #[inline]
     pub fn part(&self, offsets: Range<usize>) -> Result<Extent, Error> {
-        let (address, length) = (self.whole.address.wrapping_add(offsets.start), offsets.len());
-        if offsets.start > offsets.end || offsets.end > self.whole.length {
+        let mut part = self.whole;
+        part.narrow(offsets).map(|()| part)
+    }
+}
+
+impl Extent {
+    /// Keeps only the bytes at these offsets into it. An error changes nothing.
+    #[inline(always)]
+    pub fn narrow(&mut self, offsets: Range<usize>) -> Result<(), Error> {
+        let (address, length) = (self.address.wrapping_add(offsets.start), offsets.len());
+        if offsets.start > offsets.end || offsets.end > self.length {
             return Err(Error::Outside { address, length });
         }
-        let pinned = match self.whole.pinned {
-            Pinned::Address(first) => Pinned::Address(first + offsets.start),
-            handle @ Pinned::Handle(_) => handle,
-        };
-        Ok(Extent { pinned, address, length })
+        if let Pinned::Address(first) = &mut self.pinned {
+            *first += offsets.start;
+        }
+        (self.address, self.length) = (address, length);
+        Ok(())
     }
 }
 

@@ -184,35 +184,65 @@ impl<T> Board<T> {
         Some(value)
     }
 
-    #[inline]
-    fn record(&self, number: u32) -> &Record {
+    /// The value of one of this member's numbers, and the place of its notice.
+    #[inline(always)]
+    pub fn entry(&mut self, number: u32) -> Option<(&mut T, Place<'_>)> {
         let (place, index) = self.locate(number);
-        &self.leased[place].block.records[index]
+        let Leased { block, values } = self.leased.get_mut(place)?;
+        Some((values.get_mut(index)?.as_mut()?, Place(&block.records[index])))
     }
 
-    /// Shows `notice` under one of this member's numbers, which has none.
+    #[inline]
+    fn place(&self, number: u32) -> Place<'_> {
+        let (place, index) = self.locate(number);
+        Place(&self.leased[place].block.records[index])
+    }
+
+    /// As [`Place::post`], under one of this member's numbers.
     #[inline]
     pub fn post(&self, number: u32, notice: Notice) {
-        let record = self.record(number);
-        for (word, value) in record.words.iter().zip(notice) {
-            word.store(value, Ordering::Release);
-        }
-        record.version.store(record.version.load(Ordering::Relaxed) | 1, Ordering::Release);
+        self.place(number).post(notice);
     }
 
     /// Whether a notice stands under one of this member's numbers.
     #[inline]
     pub fn is_posted(&self, number: u32) -> bool {
-        self.record(number).version.load(Ordering::Relaxed) % 2 == 1
+        self.place(number).is_posted()
     }
 
-    /// Takes down the notice under one of this member's numbers, and returns whether there was one.
-    /// A peer that has read it may still act on it until [`Member::shut_out`] returns.
+    /// As [`Place::withdraw`], under one of this member's numbers.
     #[inline]
     pub fn withdraw(&self, number: u32) -> bool {
-        let posted = self.is_posted(number);
+        self.place(number).withdraw()
+    }
+}
+
+/// Where the notice under one of this member's numbers goes.
+#[derive(Clone, Copy)]
+pub struct Place<'a>(&'a Record);
+
+impl Place<'_> {
+    /// Shows `notice`, where there is none.
+    #[inline(always)]
+    pub fn post(self, notice: Notice) {
+        for (word, value) in self.0.words.iter().zip(notice) {
+            word.store(value, Ordering::Release);
+        }
+        self.0.version.store(self.0.version.load(Ordering::Relaxed) | 1, Ordering::Release);
+    }
+
+    #[inline]
+    fn is_posted(self) -> bool {
+        self.0.version.load(Ordering::Relaxed) % 2 == 1
+    }
+
+    /// Takes down the notice, and returns whether there was one. A peer that has read it may still act
+    /// on it until [`Member::shut_out`] returns.
+    #[inline]
+    pub fn withdraw(self) -> bool {
+        let posted = self.is_posted();
         if posted {
-            self.record(number).version.fetch_add(1, Ordering::SeqCst);
+            self.0.version.fetch_add(1, Ordering::SeqCst);
         }
         posted
     }
@@ -232,6 +262,7 @@ impl Lookout {
     }
 
     /// Finds out which living member has `number` now.
+    #[inline(never)]
     pub fn owner_of(&mut self, number: u32) -> Result<Option<MemberId>, Error> {
         self.visited.remove(&(number / BLOCK));
         let owner = self.visit(number / BLOCK)?.map(|block| block.owner.load(Ordering::Acquire));
@@ -258,7 +289,7 @@ impl Lookout {
     }
 
     /// Reads the notice that `owner` shows under `number`.
-    #[inline]
+    #[inline(always)]
     pub fn read(&mut self, owner: MemberId, number: u32) -> Option<Posting<'_>> {
         let is_owners = |block: &Mapping<Block>| block.owner.load(Ordering::Acquire) == owner.0;
         if !self.visited.get(&(number / BLOCK)).is_some_and(is_owners) {

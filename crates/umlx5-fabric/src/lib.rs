@@ -28,7 +28,7 @@ mod task;
 mod tracer;
 
 pub use attention::Attention;
-pub use board::{Board, Lookout, Notice, Posting, Space};
+pub use board::{Board, Lookout, Notice, Place, Posting, Space};
 pub use commons::{Commons, Counts, MAX_DEVICES};
 pub use directory::{FABRIC_VAR, Fabric};
 pub use door::{Claim, Direction, Door, Refused, Target};

@@ -26,6 +26,12 @@ fn pages(length: usize) -> Result<Buffer> {
     Ok(buffer)
 }
 
+/// Its pages from last to first, so that none follows on from another.
+fn scattered(mut buffer: Buffer) -> Memory {
+    let starts = (0..buffer.len()).step_by(PAGE).rev();
+    Vec::from_iter(starts.map(|start| buffer.split_off(start))).into()
+}
+
 fn cycle(domain: &Domain, buffer: &mut Option<Buffer>, options: RegionOptions) -> Result<()> {
     let region = buffer.take().map(|buffer| domain.register(buffer, options)).transpose()?;
     *buffer = region.map(umlx5::Region::deregister).transpose()?;
@@ -105,8 +111,8 @@ fn time_on_queue_pair(kind: &str, domain: &Domain, buffer: Buffer) -> Result<f64
     let qp = domain.queue_pair(&cq, &QueuePairOptions::new().fast_pool(32, length / PAGE))?;
     qp.connect(qp.address())?;
     let done = || cq.wait(Duration::MAX)?.into_result();
-    if kind == "fast_reg" {
-        let mut memory = Memory::from(buffer);
+    if let "fast_reg" | "fast_reg_scattered" = kind {
+        let mut memory = if kind == "fast_reg" { buffer.into() } else { scattered(buffer) };
         return time_of(|| {
             // Each has its own doorbell, as when a request comes between them.
             qp.invalidate(0, qp.map(take(&mut memory), ACCESS)?)?;

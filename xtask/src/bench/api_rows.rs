@@ -7,7 +7,7 @@ use super::rows::{KIB, MIB, Row, footprint, host, versus};
 /// Sixteen pages.
 const REGION: u32 = 64 * KIB;
 
-const REGISTRATIONS: [&str; 15] = [
+const REGISTRATIONS: [&str; 16] = [
     "cached",
     "register",
     "register_new",
@@ -18,6 +18,7 @@ const REGISTRATIONS: [&str; 15] = [
     "implicit",
     "dma",
     "fast_reg",
+    "fast_reg_scattered",
     "fmr",
     "window_1",
     "window_2",

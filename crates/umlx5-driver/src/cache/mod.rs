@@ -165,6 +165,7 @@ impl KeyCache {
         Self { state, work: Condvar::new(), firmware: firmware.clone(), pd, usual }
     }
 
+    #[inline(always)]
     fn with_buckets<T>(&self, change: impl FnOnce(&mut Buckets<Key>) -> T) -> T {
         let mut state = lock(&self.state);
         let result = change(&mut state.buckets);
@@ -182,7 +183,7 @@ impl KeyCache {
 
     /// Lends a free key with room for `entries`, which must fit the last order. On a miss it makes one.
     /// [`Self::end_loan`] must follow.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lend(&self, kind: Kind, entries: usize) -> Result<(BucketId, Key), Error> {
         self.with_buckets(|buckets| buckets.lend(kind, entries)).or_else(|id| {
             let key = self.making_room(|| self.create(id))?;
@@ -192,7 +193,7 @@ impl KeyCache {
     }
 
     /// Takes back a key that has been revoked, or notes that it has been destroyed.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn end_loan(&self, id: BucketId, key: Option<Key>) {
         self.with_buckets(|buckets| buckets.end_loan(id, key));
     }

@@ -111,12 +111,24 @@ impl SendRing {
     /// Writes `bytes` from `at` on, across the wrap, and returns where they end.
     #[inline(always)]
     fn append(&self, at: usize, bytes: &[u8]) -> usize {
-        let ring = &self.view.ring;
-        if let Some((before_wrap, after)) = bytes.split_at_checked(ring.length() - at) {
+        if bytes.is_empty() {
+            return at;
+        }
+        let (ring, at) = (&self.view.ring, self.wrap(at));
+        // The usual sizes are copied without a call.
+        if let Ok(segment) = <&[u8; SEGMENT]>::try_from(bytes)
+            && at.is_multiple_of(SEGMENT)
+        {
+            ring.write(at, segment);
+        } else if let Ok(block) = <&[u8; BLOCK]>::try_from(bytes)
+            && at.is_multiple_of(BLOCK)
+        {
+            ring.write(at, block);
+        } else if let Some((before_wrap, after)) = bytes.split_at_checked(ring.length() - at) {
             ring.write(at, before_wrap);
             ring.write(0, after);
             return after.len();
-        } else if !bytes.is_empty() {
+        } else {
             ring.write(at, bytes);
         }
         at + bytes.len()

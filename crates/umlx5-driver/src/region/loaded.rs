@@ -26,7 +26,7 @@ pub(super) struct Loaded {
 
 impl Loaded {
     /// Gets a key, by the plan's path if that works. Unless its table came with it, it is still free.
-    #[inline]
+    #[inline(always)]
     pub(super) fn obtain(device: &Device, pd: Pdn, plan: &Plan) -> Result<Self, Error> {
         let kind = plan.kind;
         if let Path::Cached(_) = plan.path
@@ -41,6 +41,12 @@ impl Loaded {
                 capacity: 1 << bucket.order,
             });
         }
+        Self::create(device, pd, plan)
+    }
+
+    #[inline(never)]
+    fn create(device: &Device, pd: Pdn, plan: &Plan) -> Result<Self, Error> {
+        let kind = plan.kind;
         let (mut context, mut table) =
             (kind.blank(device.umr.pd(), plan.entries)?, Table::default());
         let (path, capacity) = match plan.path {
@@ -87,7 +93,7 @@ impl Loaded {
 
     /// Loads all chunks of the table but the last, which it leaves in `table`. Returns the request
     /// that loads that one and enables the key, so that no half-loaded key is ever live.
-    #[inline]
+    #[inline(always)]
     pub(super) fn stage<'a>(
         &self,
         device: &Device,
@@ -114,7 +120,7 @@ impl Loaded {
     }
 
     /// Loads and enables the key.
-    #[inline]
+    #[inline(always)]
     pub(super) fn load(&self, device: &Device, pd: Pdn, plan: &Plan) -> Result<(), Error> {
         device.umr.run(self.stage(device, pd, plan, &mut Table::default())?)
     }
@@ -126,7 +132,7 @@ impl Loaded {
     }
 
     /// Ends all access through the key. After an error, the card may still use it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn release(self, device: &Device) -> Result<(), Error> {
         match self.bucket {
             Some(bucket) if device.umr.run(self.revocation(device)).is_ok() => {

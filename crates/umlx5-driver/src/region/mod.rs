@@ -56,7 +56,7 @@ enum Backing {
 }
 
 /// Checks a registration, pins its memory unless that is pinned or paged, and plans its key.
-#[inline]
+#[inline(always)]
 fn prepare(pd: &Pd, source: &Source) -> Result<(Plan, Backing), Error> {
     let (device, registration) = (&pd.device, &source.registration);
     let Registration { address, length, rights, on_demand, .. } = *registration;
@@ -132,14 +132,14 @@ impl Region {
         Ok(Self::around(pd, Loaded::complete(key), Backing::Nothing, registration))
     }
 
-    #[inline]
+    #[inline(always)]
     fn around(pd: &Arc<Pd>, loaded: Loaded, backing: Backing, registration: Registration) -> Self {
         let (number, path) = (loaded.number(), loaded.path);
         Self { loaded: Some(loaded), number, path, backing, registration, pd: pd.clone() }
     }
 
     /// A region with its key, and the plan to load that by unless it was made ready for use.
-    #[inline]
+    #[inline(always)]
     fn begin(pd: &Arc<Pd>, source: Source) -> Result<(Self, Option<Plan>), Error> {
         let registration = source.registration;
         if registration.is_implicit() {
@@ -157,7 +157,7 @@ impl Region {
     }
 
     /// Acts on how the UMRs on its key went.
-    #[inline]
+    #[inline(always)]
     fn finish(&mut self, outcome: Result<(), Error>) -> Result<(), Error> {
         if outcome.is_err() {
             let _ = self.give_up(Loaded::discard);
@@ -168,7 +168,7 @@ impl Region {
         outcome
     }
 
-    #[inline]
+    #[inline(always)]
     fn give_up(
         &mut self,
         end: fn(Loaded, &crate::Device) -> Result<(), Error>,

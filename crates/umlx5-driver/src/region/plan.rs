@@ -144,6 +144,7 @@ pub(super) struct Plan {
 }
 
 impl Plan {
+    #[inline(always)]
     pub(super) fn new(
         registration: &Registration,
         pinned: Option<Pinned>,
@@ -194,6 +195,7 @@ impl Plan {
     }
 
     /// Sets `table` to these entries of the key's.
+    #[inline(always)]
     pub(super) fn fill(&self, table: &mut Table, entries: Range<usize>) {
         table.clear();
         let shift = self.mapping.page_shift.unwrap_or(PAGE_SHIFT);

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use umlx5_hw::command::Command;
-use umlx5_hw::cq::{CqeKind, Syndrome};
+use umlx5_hw::cq::{Cqe, CqeKind, Syndrome};
 use umlx5_hw::mkey::{MkeyContext, TABLE_ALIGN};
 use umlx5_hw::wqe::{SendFlags, UmrSegment};
 use umlx5_hw::{Cause, Event, Mkey, Pdn};
@@ -22,12 +22,14 @@ use super::Umr;
 use crate::firmware::{Firmware, Object};
 use crate::key::Key;
 use crate::queue::{Cq, CqRing, Qp, SendRing};
-use crate::sync::{Mutex, lock, sleep, yield_now};
+use crate::sync::{Mutex, MutexGuard, lock, sleep, yield_now};
 use crate::{DoorbellPage, Error};
 
 /// How many requests may be in flight, and so how many one doorbell can carry.
 const DEPTH: usize = 256;
 const INLINE_LIMIT: usize = TABLE_ALIGN;
+/// The fence keeps requests on one key in order.
+const FLAGS: SendFlags = SendFlags::SIGNALLED.union(SendFlags::SMALL_FENCE);
 /// Room for [`DEPTH`] requests of three blocks.
 const LOG_BLOCKS: u8 = 10;
 /// A UMR takes a microsecond, so a waiter polls. After this long it sleeps between polls.
@@ -48,6 +50,9 @@ struct Call<'a> {
     requests: &'a [Umr<'a>],
     next: usize,
 }
+
+/// A request is in the ring and on no list yet. Its completion may have been read.
+struct Begun(Option<Cqe>);
 
 /// A request as it goes into the ring, kept in case it has to go in again.
 #[derive(Clone, Copy)]
@@ -141,25 +146,54 @@ impl UmrQueue {
     }
 
     /// Carries out one request.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn run(&self, request: Umr<'_>) -> Result<(), Error> {
-        let mut outcome = Ok(());
-        self.run_all(&[request], |_, result| outcome = result);
+        let mut state = lock(&self.state);
+        if state.draining || !state.posted.is_empty() || self.check(&request).is_err() {
+            return self.run_slowly(state, request, None);
+        }
+        // Alone on the queue, it needs no bookkeeping if the card has finished it with the doorbell.
+        state.ring.push_umr(&request, FLAGS, INLINE_LIMIT);
+        state.ring.ring_doorbell(&*self.firmware.hca);
+        match state.completions.poll() {
+            Some(cqe) if cqe.kind() == CqeKind::REQUEST => Ok(()),
+            cqe => self.run_slowly(state, request, Some(Begun(cqe))),
+        }
+    }
+
+    #[inline(never)]
+    fn run_slowly<'a>(
+        &'a self,
+        mut state: MutexGuard<'a, State>,
+        request: Umr<'_>,
+        begun: Option<Begun>,
+    ) -> Result<(), Error> {
+        let (requests, mut outcome) = ([request], Ok(()));
+        let mut call = state.call(&requests);
+        if let Some(Begun(cqe)) = begun {
+            state.posted.extend(call.by_ref().map(|(ticket, umr)| Request::new(ticket, umr)));
+            cqe.iter().for_each(|cqe| self.complete_oldest(&mut state, cqe));
+        }
+        self.see_through(state, call, |_, result| outcome = result);
         outcome
     }
 
     /// Carries out `requests` in order, behind one doorbell as far as there is room.
     pub(crate) fn run_batch(&self, requests: &[Umr<'_>]) -> Vec<Result<(), Error>> {
         let mut outcomes = vec![Ok(()); requests.len()];
-        self.run_all(requests, |index, outcome| outcomes[index] = outcome);
+        let mut state = lock(&self.state);
+        let call = state.call(requests);
+        self.see_through(state, call, |index, outcome| outcomes[index] = outcome);
         outcomes
     }
 
     /// Gives `report` each request's outcome. On return the card is done with all, whatever happened.
-    fn run_all(&self, requests: &[Umr<'_>], mut report: impl FnMut(usize, Result<(), Error>)) {
-        let mut state = lock(&self.state);
-        state.calls += 1;
-        let mut call = Call { id: state.calls, requests, next: 0 };
+    fn see_through<'a>(
+        &'a self,
+        mut state: MutexGuard<'a, State>,
+        mut call: Call<'_>,
+        mut report: impl FnMut(usize, Result<(), Error>),
+    ) {
         let (mut reported, mut waiting_since) = (0, None);
         loop {
             self.submit(&mut state, &mut call);
@@ -168,7 +202,7 @@ impl UmrQueue {
                 report(ticket.index, result);
                 (reported, waiting_since) = (reported + 1, None);
             }
-            if reported == requests.len() {
+            if reported == call.requests.len() {
                 return;
             }
             let waited = waiting_since.get_or_insert_with(Instant::now).elapsed();
@@ -187,6 +221,11 @@ impl UmrQueue {
         }
     }
 
+    #[inline(always)]
+    fn check(&self, umr: &Umr<'_>) -> Result<(), Error> {
+        self.firmware.check_alive().and_then(|()| umr.check(&self.firmware.caps))
+    }
+
     /// Posts as many of a call's requests as there is room for.
     #[inline]
     fn submit(&self, state: &mut State, call: &mut Call<'_>) {
@@ -195,7 +234,7 @@ impl UmrQueue {
             && state.posted.len() < DEPTH
             && let Some((ticket, umr)) = call.next()
         {
-            match self.firmware.check_alive().and_then(|()| umr.check(&self.firmware.caps)) {
+            match self.check(umr) {
                 Ok(()) => state.post(Request::new(ticket, umr)),
                 Err(error) => state.finished.push((ticket, Err(error))),
             }
@@ -223,21 +262,23 @@ impl UmrQueue {
 
     #[inline]
     fn read_completions(&self, state: &mut State) {
-        while let Some(cqe) = state.completions.poll()
-            && let Some(request) = state.posted.pop_front()
-        {
-            let failed = cqe.kind() != CqeKind::REQUEST;
-            state.draining |= failed;
-            match cqe.syndrome() {
-                _ if !failed => state.finished.push((request.ticket, Ok(()))),
-                Syndrome::FLUSHED => state.flushed.push(request),
-                syndrome => {
-                    let cause = self.cause.lock().ok().and_then(|mut cause| cause.take());
-                    state.finished.push((
-                        request.ticket,
-                        Err(Error::Umr { key: request.key, syndrome, cause }),
-                    ));
-                }
+        while let Some(cqe) = state.completions.poll() {
+            self.complete_oldest(state, &cqe);
+        }
+    }
+
+    #[inline]
+    fn complete_oldest(&self, state: &mut State, cqe: &Cqe) {
+        let Some(request) = state.posted.pop_front() else { return };
+        let failed = cqe.kind() != CqeKind::REQUEST;
+        state.draining |= failed;
+        match cqe.syndrome() {
+            _ if !failed => state.finished.push((request.ticket, Ok(()))),
+            Syndrome::FLUSHED => state.flushed.push(request),
+            syndrome => {
+                let cause = self.cause.lock().ok().and_then(|mut cause| cause.take());
+                let error = Error::Umr { key: request.key, syndrome, cause };
+                state.finished.push((request.ticket, Err(error)));
             }
         }
     }
@@ -295,12 +336,15 @@ impl Call<'_> {
 }
 
 impl State {
-    /// The fence keeps requests on one key in order.
+    fn call<'a>(&mut self, requests: &'a [Umr<'a>]) -> Call<'a> {
+        self.calls += 1;
+        Call { id: self.calls, requests, next: 0 }
+    }
+
     #[inline(always)]
     fn post(&mut self, request: Request) {
-        let flags = SendFlags::SIGNALLED | SendFlags::SMALL_FENCE;
         let Request { key, control, context, ref rest, length, .. } = request;
-        self.ring.push_segments(key, flags, control, context, &rest[..length]);
+        self.ring.push_segments(key, FLAGS, control, context, &rest[..length]);
         self.posted.push_back(request);
     }
 

@@ -31,13 +31,18 @@ impl Table {
     }
 
     /// Adds `length` zero bytes, and returns them.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn grow(&mut self, length: usize) -> &mut [u8] {
         let start = self.length;
         self.length += length;
         if self.length <= TABLE_ALIGN {
             return &mut self.small.0[start..self.length];
-        } else if self.large.is_empty() {
+        }
+        self.grow_large(start)
+    }
+
+    fn grow_large(&mut self, start: usize) -> &mut [u8] {
+        if self.large.is_empty() {
             self.large.push(self.small);
         }
         self.large.resize(self.length.div_ceil(TABLE_ALIGN), Block::default());
@@ -50,7 +55,7 @@ impl Table {
     }
 
     /// Adds `count` consecutive pages, from the one at `first` on.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push_pages(&mut self, first: usize, page_shift: u8, count: usize) {
         let entries = self.grow(count * MTT_SIZE).as_chunks_mut::<MTT_SIZE>().0;
         for (index, entry) in entries.iter_mut().enumerate() {

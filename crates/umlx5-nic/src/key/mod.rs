@@ -13,7 +13,7 @@ mod unmap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use umlx5_fabric::{Board, Member, Space};
+use umlx5_fabric::{Board, Member, Place, Space};
 use umlx5_hw::mkey::{AccessMode, MTT_SIZE, MkeyContext, OCTOWORD, Rights, TABLE_ALIGN};
 use umlx5_hw::{Mkey, PAGE_SHIFT};
 
@@ -113,16 +113,14 @@ impl Keys {
             key.grant.key = Mkey::new(index, context.tag());
             key
         })?;
-        self.open(index);
+        self.change(index, |_| {});
         Ok(index)
     }
 
     /// Destroys a key, and returns whether there was one.
     pub(crate) fn destroy(&mut self, index: u32) -> bool {
-        self.board.get(index).is_some() && {
-            self.close(index);
-            self.board.remove(index).is_some()
-        }
+        self.change(index, Key::set_free);
+        self.board.remove(index).is_some()
     }
 
     /// Whether peers can use `key` unaided.
@@ -138,35 +136,22 @@ impl Keys {
     }
 
     pub(crate) fn invalidate(&mut self, key: Mkey) {
-        self.close(key.index());
-        if let Some(key) = self.board.get_mut(key.index()) {
-            key.set_free();
-        }
+        self.change(key.index(), Key::set_free);
     }
 
-    /// Ends all use of the key as it is, ahead of a change.
-    #[inline]
-    fn close(&mut self, index: u32) {
-        self.hide(index);
-        if let Some(key) = self.board.get_mut(index) {
-            if let Some(spans) = &mut self.spans {
-                spans.remove(&key.span, index);
-            }
-            (key.span, key.flat) = (0..0, false);
+    /// Ends all use of a key as it is, lets `edit` change it, and puts it to use unless it is free.
+    #[inline(always)]
+    fn change(&mut self, index: u32, edit: impl FnOnce(&mut Key)) {
+        let Some((key, place)) = self.board.entry(index) else { return };
+        hide(&self.member, place, index);
+        if let Some(spans) = &mut self.spans {
+            spans.remove(&key.span, index);
         }
-    }
-
-    #[inline]
-    fn hide(&self, index: u32) {
-        if self.board.withdraw(index) {
-            self.member.shut_out(|claim| claim.key == index);
+        (key.span, key.flat) = (0..0, false);
+        edit(key);
+        if key.free {
+            return;
         }
-    }
-
-    /// Puts a key to use as it now is.
-    #[inline]
-    fn open(&mut self, index: u32) {
-        let Some(key) = self.board.get_mut(index).filter(|key| !key.free) else { return };
         key.survey(self.caps.general.pg());
         if let Some(spans) = &mut self.spans {
             spans.insert(&key.span, index);
@@ -174,9 +159,16 @@ impl Keys {
         let remote = key.grant.rights.intersects(Rights::REMOTE_READ | Rights::REMOTE_WRITE);
         if key.flat && (remote || key.grant.length >= MIN_SPLIT) && key.damage.is_none() {
             let shared = self.segments.find(&key.span);
-            let notice = KeyNotice { grant: key.grant, address: key.span.start, shared };
-            self.board.post(index, notice.encode());
+            place.post(KeyNotice { grant: key.grant, address: key.span.start, shared }.encode());
         }
+    }
+}
+
+/// Returns once no peer acts on the notice of the key with `index`.
+#[inline(always)]
+fn hide(member: &Member, place: Place<'_>, index: u32) {
+    if place.withdraw() {
+        member.shut_out(|claim| claim.key == index);
     }
 }
 
@@ -203,6 +195,7 @@ impl Key {
     }
 
     /// Works out what makes translation quick.
+    #[inline(always)]
     fn survey(&mut self, can_page: bool) {
         match self.mode {
             _ if self.on_demand => {}
@@ -219,7 +212,7 @@ impl Key {
                 let page_size = 1 << self.page_shift;
                 let (span, contiguous) =
                     self.table.survey_pages(self.grant.pages(self.page_shift), page_size);
-                let first = span.start + self.grant.start % page_size;
+                let first = span.start + (self.grant.start & (page_size - 1));
                 self.span = if contiguous { first..first + self.grant.length } else { span };
                 self.flat = contiguous;
             }
@@ -228,6 +221,7 @@ impl Key {
         }
     }
 
+    #[inline(always)]
     fn set_free(&mut self) {
         (self.free, self.on_demand, self.damage) = (true, false, None);
         // Its pages are about to be unpinned. A list of pieces stays, as on a card.

@@ -4,7 +4,9 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use umlx5_hw::mkey::{Klm, MTT_SIZE, OCTOWORD, REPEAT_BLOCK_OP, RepeatBlock, RepeatEntry};
+use umlx5_hw::mkey::{
+    Klm, MTT_SIZE, OCTOWORD, REPEAT_BLOCK_OP, RepeatBlock, RepeatEntry, TABLE_ALIGN,
+};
 use zerocopy::FromBytes;
 
 /// The unit in which a sparse table grows.
@@ -29,6 +31,7 @@ impl Default for Table {
 }
 
 impl Table {
+    #[cold]
     pub(super) fn make_sparse(&mut self) {
         if let Self::Dense { bytes, .. } = self {
             let bytes = std::mem::take(bytes);
@@ -38,8 +41,19 @@ impl Table {
     }
 
     /// Stores whole octowords from `octoword` on.
-    pub(super) fn load(&mut self, octoword: usize, mut entries: &[u8]) {
-        let mut at = octoword * OCTOWORD;
+    #[inline(always)]
+    pub(super) fn load(&mut self, octoword: usize, entries: &[u8]) {
+        let at = octoword * OCTOWORD;
+        match (self, <&[u8; TABLE_ALIGN]>::try_from(entries)) {
+            // Most tables are one block, which is copied without a call.
+            (Self::Dense { bytes, .. }, Ok(block)) if bytes.len() == at => {
+                bytes.extend_from_slice(block);
+            }
+            (table, _) => table.load_any(at, entries),
+        }
+    }
+
+    fn load_any(&mut self, mut at: usize, mut entries: &[u8]) {
         match self {
             Self::Dense { bytes, .. } if bytes.len() == at => bytes.extend_from_slice(entries),
             Self::Dense { bytes, .. } => {
@@ -60,6 +74,7 @@ impl Table {
         }
     }
 
+    #[inline]
     pub(super) fn clear(&mut self) {
         match self {
             Self::Dense { bytes, .. } if bytes.capacity() <= KEPT => bytes.clear(),
@@ -86,6 +101,7 @@ impl Table {
     }
 
     /// The least range that holds the first `count` pages, and whether they fill it in order.
+    #[inline(always)]
     pub(super) fn survey_pages(&self, count: usize, page_size: usize) -> (Range<usize>, bool) {
         let Self::Dense { bytes, .. } = self else { return (0..0, false) };
         let entries = bytes.as_chunks().0;
@@ -110,6 +126,7 @@ impl Table {
     }
 
     /// Prepares [`Self::find_piece`].
+    #[inline(never)]
     pub(super) fn index_pieces(&mut self) {
         let Self::Dense { bytes, .. } = self else { return };
         let loaded = bytes.len() / OCTOWORD;

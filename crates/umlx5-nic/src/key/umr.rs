@@ -142,23 +142,27 @@ impl Keys {
             _ => self.fetch_table(umr, pieces, fetched)?,
         };
 
-        self.close(index);
-        let key = self.board.get_mut(index).expect("found above");
-        if free && !key.free {
-            key.set_free();
-        }
-        if !table.is_empty() {
-            key.table.load(umr.control.offset(), table);
-            key.damage = None;
-        }
-        let remote_invalidate = MkeyContext::remote_invalidate;
-        key.remote_invalidate =
-            umr.pick(UmrMask::REMOTE_INVALIDATE, remote_invalidate, key.remote_invalidate);
-        (key.grant, key.free, key.page_shift) = (grant, free, page_shift);
-        self.open(index);
+        self.change(
+            index,
+            #[inline(always)]
+            |key| {
+                if free && !key.free {
+                    key.set_free();
+                }
+                if !table.is_empty() {
+                    key.table.load(umr.control.offset(), table);
+                    key.damage = None;
+                }
+                let remote_invalidate = MkeyContext::remote_invalidate;
+                key.remote_invalidate =
+                    umr.pick(UmrMask::REMOTE_INVALIDATE, remote_invalidate, key.remote_invalidate);
+                (key.grant, key.free, key.page_shift) = (grant, free, page_shift);
+            },
+        );
         Ok(())
     }
 
+    #[inline(never)]
     fn fetch_table<'a>(
         &self,
         umr: &Umr<'_>,

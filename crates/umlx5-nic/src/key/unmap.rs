@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::Keys;
+use super::{Keys, hide};
 use crate::KeyFault;
 use crate::memory::Care;
 
@@ -90,7 +90,8 @@ impl Keys {
             spans
         });
         for index in spans.near(&range) {
-            let Some(key) = self.board.get_mut(index).filter(|key| key.span.end > range.start)
+            let Some((key, place)) =
+                self.board.entry(index).filter(|(key, _)| key.span.end > range.start)
             else {
                 continue;
             };
@@ -99,7 +100,7 @@ impl Keys {
                 MemoryChange::Unmapped => damage.add_hole(range.clone()),
                 MemoryChange::Protected => damage.protected = true,
             }
-            self.hide(index);
+            hide(&self.member, place, index);
         }
     }
 }

@@ -159,7 +159,7 @@ impl Errand {
 impl Core {
     /// Copies between `pieces` and the peer's memory. If that is for an `arrival`, it copies nothing
     /// once the link has been seized.
-    #[inline]
+    #[inline(always)]
     pub(super) fn copy_direct(
         &mut self,
         neighbour: &mut Neighbour,

@@ -240,7 +240,7 @@ impl Requester<'_> {
         if opcode.is_plain_copy()
             && in_flight == 0
             && wqe.service != Service::XRC
-            && let Some(step) = self.try_direct(index, wqe, message, packet, pieces)
+            && let Some(step) = self.try_direct(index, wqe, &message, &packet, pieces)
         {
             return step;
         }
@@ -288,8 +288,8 @@ impl Requester<'_> {
         &mut self,
         index: usize,
         wqe: &Wqe<'_>,
-        message: Message<'_>,
-        packet: Packet,
+        message: &Message<'_>,
+        packet: &Packet,
         pieces: &mut Pieces,
     ) -> Option<Step> {
         let (offset, length) = (self.qp.send.state.next.offset, packet.remaining.min(MAX_DIRECT));
@@ -302,11 +302,11 @@ impl Requester<'_> {
             if !self.goes_direct(index, wqe, packet.remaining, reach) {
                 continue;
             }
-            let (neighbour, errand) = (&mut self.neighbours[index], Errand::of(&packet, reach));
+            let (neighbour, errand) = (&mut self.neighbours[index], Errand::of(packet, reach));
             if locate(&self.core.keys, length, pieces).is_ok()
                 && self.core.copy_direct(neighbour, self.qp, errand, pieces, None).is_ok()
             {
-                return Some(Ok(self.copied(index, wqe, &message, length, reach)));
+                return Some(Ok(self.copied(index, wqe, message, length, reach)));
             } else if let Err(fault) = locate(&self.core.keys, packet.length(), pieces) {
                 return Some(Err(fault));
             }

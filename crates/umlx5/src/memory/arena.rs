@@ -111,8 +111,24 @@ impl Pinned {
     /// The part of the arena at these process addresses.
     #[inline]
     pub(crate) fn extent(&self, addresses: Range<usize>) -> Result<Extent> {
-        let offset = |address: usize| address.wrapping_sub(self.address);
-        Ok(self.pin.part(offset(addresses.start)..offset(addresses.end))?)
+        Ok(self.pin.part(self.offsets(addresses))?)
+    }
+
+    /// Adds that to `list`. It is narrowed in place, since a fresh value is slow to copy.
+    #[inline(always)]
+    pub(crate) fn push_extent(
+        &self,
+        addresses: Range<usize>,
+        list: &mut Vec<Extent>,
+    ) -> Result<()> {
+        let last = list.len();
+        list.push(self.pin.whole());
+        Ok(list[last].narrow(self.offsets(addresses))?)
+    }
+
+    #[inline(always)]
+    fn offsets(&self, addresses: Range<usize>) -> Range<usize> {
+        addresses.start.wrapping_sub(self.address)..addresses.end.wrapping_sub(self.address)
     }
 
     /// The key under which local work requests name the arena, by its process addresses.

@@ -99,7 +99,7 @@ impl FastPool {
     }
 
     /// Ends a mapping, none of whose requests is still to run. Keys that are live are destroyed.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn put_back(&mut self, mut load: Box<Load>) -> Memory {
         let (count, free) = (load.keys(), self.free.len());
         let memory = load.close(|descriptor| self.free.push_back(descriptor));
@@ -169,7 +169,7 @@ impl Load {
     }
 
     /// Gives `keep` the invalid descriptors, destroys the rest, and returns the memory if that worked.
-    #[inline]
+    #[inline(always)]
     fn close(&mut self, mut keep: impl FnMut(Box<Descriptor>)) -> Memory {
         while let Some(descriptor) = self.descriptors.pop() {
             if !descriptor.live {

@@ -56,7 +56,7 @@ impl Runs {
         require(needed <= free, || Error::PoolEmpty { needed, free })
     }
 
-    #[inline]
+    #[inline(always)]
     fn add(&mut self, pinned: &Pinned, addresses: Range<usize>, pages: usize) -> Result<()> {
         let mut start = addresses.start;
         while start < addresses.end {
@@ -67,7 +67,7 @@ impl Runs {
                 self.room = pages;
             }
             let length = (addresses.end - start).min(self.room * PAGE_SIZE - skew);
-            self.extents.push(pinned.extent(start..start + length)?);
+            pinned.push_extent(start..start + length, &mut self.extents)?;
             let key = self.shares.len() - 1;
             self.shares[key].end += 1;
             self.remotes[key].length += length;

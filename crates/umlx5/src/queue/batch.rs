@@ -11,7 +11,7 @@ use zerocopy::IntoBytes;
 
 use super::op::Route;
 use super::options::{MAX_NUMBER, MAX_PIECES};
-use super::send::Report;
+use super::slots::Report;
 use crate::error::{at_most, or_reject, require, within};
 use crate::region::iova;
 use crate::{
@@ -32,7 +32,7 @@ impl<'a> Batch<'a> {
     }
 
     /// As [`QueuePair::post`].
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, id: u64, op: Op<'_>) -> Result<(), Rejected<Memory>> {
         let (qp, opcode) = (self.qp, op.opcode);
         let range = or_reject!(self.check(&op), op.memory);
@@ -66,7 +66,7 @@ impl<'a> Batch<'a> {
     }
 
     /// Returns the bytes of its local memory that `op` moves.
-    #[inline]
+    #[inline(always)]
     fn check(&self, op: &Op<'_>) -> Result<Range<usize>> {
         let range = within(op.range, op.inline.map_or_else(|| op.memory.len(), <[u8]>::len))?;
         let length = range.len();
@@ -114,7 +114,7 @@ impl<'a> Batch<'a> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn check_route(transport: Transport, op: &Op<'_>) -> Result<()> {
     let is_plain_send = matches!(op.opcode, Opcode::SEND | Opcode::SEND_IMMEDIATE);
     let broken = match (transport, op.route) {

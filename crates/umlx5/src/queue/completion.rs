@@ -76,7 +76,7 @@ impl Completion {
     }
 
     /// Its memory if it worked, and else its failure.
-    #[inline]
+    #[inline(always)]
     pub fn into_result(self) -> Result<Memory> {
         self.status?;
         Ok(self.memory)

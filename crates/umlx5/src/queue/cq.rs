@@ -64,20 +64,35 @@ impl CompletionQueue {
     }
 
     /// Takes the next completion, if there is one. An empty poll lends the thread to the card.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&self) -> Option<Completion> {
-        self.take().or_else(|| self.hca().progress().then(|| self.take())?)
+        match self.take() {
+            None => self.poll_card(),
+            completion => completion,
+        }
+    }
+
+    #[inline(never)]
+    fn poll_card(&self) -> Option<Completion> {
+        self.hca().progress().then(|| self.take())?
     }
 
     /// Waits for the next completion: it polls briefly, and then sleeps until the card wakes it.
     ///
     /// It fails only with [`Error::TimedOut`]. `Duration::MAX` waits for ever.
-    #[inline]
+    #[inline(always)]
     pub fn wait(&self, timeout: Duration) -> Result<Completion> {
-        self.poll().map_or_else(|| self.wait_longer(timeout), Ok)
+        match self.take() {
+            Some(completion) => Ok(completion),
+            None => self.wait_longer(timeout),
+        }
     }
 
+    #[inline(never)]
     fn wait_longer(&self, timeout: Duration) -> Result<Completion> {
+        if let Some(completion) = self.poll_card() {
+            return Ok(completion);
+        }
         let start = Instant::now();
         while start.elapsed() < SPIN.min(timeout) {
             // Several polls take as long as one look at the clock.
@@ -105,7 +120,7 @@ impl CompletionQueue {
         self.take().map_or(Poll::Pending, Poll::Ready)
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&self) -> Option<Completion> {
         let mut queues = self.queues();
         if self.0.device.check_alive().is_err() {

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use umlx5_driver::Listener;
 use umlx5_hw::{Event, Qpn};
 
-use super::send::{Report, SendQueue};
+use super::send::SendQueue;
+use super::slots::Report;
 use crate::pool::Load;
 use crate::{Cause, CompletionQueue, Device, Error, Failure, Memory, Status, lock};
 

@@ -19,6 +19,7 @@ mod queues;
 mod receive;
 mod send;
 mod shared;
+mod slots;
 mod state;
 mod xrc;
 

@@ -154,7 +154,7 @@ impl QueuePair {
     }
 
     /// Posts a send, write, read or atomic operation.
-    #[inline]
+    #[inline(always)]
     pub fn post(&self, id: u64, op: Op<'_>) -> Result<(), Rejected<Memory>> {
         self.batch().post(id, op)
     }
@@ -234,7 +234,7 @@ impl QueuePair {
         Batch::new(self)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn with_send_queue<T>(&self, work: impl FnOnce(&mut SendQueue) -> T) -> T {
         work(self.link.cq.queues().sends.get_mut(&self.qp.number()).expect(PRESENT))
     }

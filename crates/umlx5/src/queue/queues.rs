@@ -122,7 +122,7 @@ impl Queues {
         gone
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn next(&mut self) -> Option<Completion> {
         if !self.ready.is_empty() {
             return self.ready.pop_front().map(|(_, completion)| completion);

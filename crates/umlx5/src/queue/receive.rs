@@ -108,7 +108,7 @@ impl ReceiveQueue {
     }
 
     /// Ends the receive that `cqe` names, which came through the queue pair `receiver`.
-    #[inline]
+    #[inline(never)]
     pub(super) fn complete(
         &mut self,
         cqe: &Cqe,

@@ -5,7 +5,6 @@
 
 #![allow(unsafe_code)]
 
-use std::collections::VecDeque;
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
@@ -15,38 +14,13 @@ use umlx5_hw::wqe::{Opcode, SendFlags};
 use super::completion::Note;
 use super::link::{Fate, Identity};
 use super::options::INLINE_TABLE;
+use super::slots::{Report, Slots};
 use crate::error::{or_reject, require};
 use crate::pool::{FastPool, Load};
 use crate::{
     Access, Completion, Error, Failure, Layout, Memory, Op, Operation, QueuePairOptions, Rejected,
     Result, Window,
 };
-
-/// When the poster hears of a request.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Report {
-    Always,
-    OnFailure,
-    Never,
-}
-
-enum Held {
-    Memory(Memory),
-    /// A window that the request changes.
-    Window(Window),
-    /// A mapping that it invalidates.
-    Load(Box<Load>),
-}
-
-struct Slot {
-    id: u64,
-    /// The index of its WQE.
-    wqe: u16,
-    operation: Operation,
-    report: Report,
-    length: usize,
-    held: Held,
-}
 
 pub(super) struct SendQueue {
     pub(super) identity: Identity,
@@ -62,7 +36,7 @@ pub(super) struct SendQueue {
 /// The ring, and a slot for each request in it.
 struct Writer {
     ring: SendRing,
-    slots: VecDeque<Slot>,
+    slots: Slots,
     /// How many of the last requests are unsignalled, and how many may be. Without a limit, they
     /// could fill the queue with nothing to say that they are done.
     unsignalled: usize,
@@ -72,18 +46,9 @@ struct Writer {
 }
 
 impl Writer {
-    /// Adds the slot of the WQE that is written next, and returns its flag for a completion.
+    /// The flag that asks for a completion of the WQE that is written next, if it needs one.
     #[inline(always)]
-    fn add(
-        &mut self,
-        id: u64,
-        operation: Operation,
-        report: Report,
-        length: usize,
-        held: Held,
-    ) -> SendFlags {
-        let is_awaited = report == Report::Always || matches!(held, Held::Load(_));
-        self.slots.push_back(Slot { id, wqe: self.ring.head(), operation, report, length, held });
+    fn signal(&mut self, is_awaited: bool) -> SendFlags {
         self.unsignalled += 1;
         if !is_awaited && self.unsignalled < self.max_unsignalled {
             return SendFlags::empty();
@@ -95,7 +60,8 @@ impl Writer {
     /// Writes a UMR that a later request answers for.
     #[inline(always)]
     fn step(&mut self, request: &Umr<'_>) {
-        let flags = self.add(0, Operation::Bind, Report::Never, 0, Held::Memory(Memory::None));
+        self.slots.push(0, self.ring.head(), Operation::Bind, Report::Never);
+        let flags = self.signal(false);
         self.umr(Some(request), flags);
     }
 
@@ -120,7 +86,7 @@ impl SendQueue {
     ) -> Self {
         let writer = Writer {
             ring,
-            slots: VecDeque::with_capacity(options.send_slots()),
+            slots: Slots::new(options.send_slots()),
             unsignalled: 0,
             max_unsignalled: options.sends / 2,
             fence: SendFlags::empty(),
@@ -137,7 +103,7 @@ impl SendQueue {
     }
 
     /// Posts `op`, whose WQE has `parts` after its control segment.
-    #[inline]
+    #[inline(always)]
     pub(super) fn transfer(
         &mut self,
         id: u64,
@@ -149,7 +115,10 @@ impl SendQueue {
         let is_signalled = op.flags.contains(SendFlags::SIGNALLED);
         let report = if is_signalled { Report::Always } else { Report::OnFailure };
         let writer = &mut self.writer;
-        let signal = writer.add(id, op.operation(), report, length, Held::Memory(op.memory));
+        let slot = writer.slots.push(id, writer.ring.head(), op.operation(), report);
+        slot.length = length;
+        slot.hold(op.memory);
+        let signal = writer.signal(is_signalled);
         // The two fences are values of one field, in which the full one includes the small.
         let fence = std::mem::take(&mut writer.fence);
         let fence = if op.flags.contains(SendFlags::FENCE) { SendFlags::empty() } else { fence };
@@ -203,7 +172,9 @@ impl SendQueue {
                 self.writer.step(&Umr::invalidate(earlier));
             }
         }
-        let flags = self.writer.add(id, Operation::Invalidate, report, 0, Held::Load(load));
+        let wqe = self.writer.ring.head();
+        self.writer.slots.push(id, wqe, Operation::Invalidate, report).load = Some(load);
+        let flags = self.writer.signal(true);
         self.writer.umr(last.map(Umr::invalidate).as_ref(), flags);
         self.writer.ring.publish();
     }
@@ -241,44 +212,39 @@ impl SendQueue {
 
     /// Adds the slot of a signalled WQE that was written while it borrowed `window`.
     fn hold(&mut self, id: u64, wqe: u16, operation: Operation, window: Window) {
-        let (report, held) = (Report::Always, Held::Window(window));
-        self.writer.slots.push_back(Slot { id, wqe, operation, report, length: 0, held });
+        self.writer.slots.push(id, wqe, operation, Report::Always).hold(window.into());
         self.writer.unsignalled = 0;
         self.writer.ring.publish();
     }
 
     /// The index of the oldest WQE that has not completed.
     pub(super) fn oldest(&self) -> Option<u16> {
-        self.writer.slots.front().map(|slot| slot.wqe)
+        self.writer.slots.oldest().map(|slot| slot.wqe)
     }
 
     /// Ends the request at `wqe`. Those before it worked, or they would have had completions.
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete(
         &mut self,
         wqe: u16,
         status: Result<(), Failure>,
         time: Option<NonZeroU64>,
     ) -> Option<Completion> {
-        let Slot { id, operation, report, length, held, .. } = loop {
-            let slot = self.writer.slots.pop_front()?;
-            if slot.wqe == wqe {
-                break slot;
-            }
-        };
-        let succeeded = status.is_ok();
-        let memory = match held {
-            Held::Memory(memory) => memory,
-            Held::Window(mut window) => {
-                window.settle(succeeded);
-                window.into()
-            }
-            Held::Load(mut load) => {
+        let (slot, succeeded) = (self.writer.slots.pop_through(wqe)?, status.is_ok());
+        let (id, operation, report, length) = (slot.id, slot.operation, slot.report, slot.length);
+        if let (Memory::Window(window), Operation::Bind | Operation::Invalidate) =
+            (&mut slot.memory, operation)
+        {
+            window.settle(succeeded);
+        }
+        let memory = match slot.load.take() {
+            Some(mut load) => {
                 if succeeded {
                     load.invalidated();
                 }
                 self.pool.put_back(load)
             }
+            None => std::mem::take(&mut slot.memory),
         };
         let is_wanted = report == Report::Always || report == Report::OnFailure && !succeeded;
         is_wanted.then(|| Completion {
