@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use std::collections::hash_map::{Entry, HashMap};
 use std::hash::{BuildHasherDefault, Hasher};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use zerocopy::FromBytes;
@@ -252,18 +253,21 @@ impl Place<'_> {
 pub struct Lookout {
     fabric: Fabric,
     space: Space,
-    visited: HashMap<u32, Mapping<Block>, BuildHasherDefault<Spread>>,
+    visited: HashMap<u32, Arc<Mapping<Block>>, BuildHasherDefault<Spread>>,
+    /// The block that was read last, which is usually read next.
+    recent: Option<(u32, Arc<Mapping<Block>>)>,
 }
 
 impl Lookout {
     /// A view from `member`.
     pub fn new(member: &Member, space: Space) -> Self {
-        Self { fabric: member.fabric.clone(), space, visited: HashMap::default() }
+        Self { fabric: member.fabric.clone(), space, visited: HashMap::default(), recent: None }
     }
 
     /// Finds out which living member has `number` now.
     #[inline(never)]
     pub fn owner_of(&mut self, number: u32) -> Result<Option<MemberId>, Error> {
+        self.recent = None;
         self.visited.remove(&(number / BLOCK));
         let owner = self.visit(number / BLOCK)?.map(|block| block.owner.load(Ordering::Acquire));
         Ok(owner.filter(|&owner| owner != 0).map(MemberId))
@@ -275,7 +279,7 @@ impl Lookout {
         Some(MemberId(self.visited.get(&(number / BLOCK))?.owner.load(Ordering::Acquire)))
     }
 
-    fn visit(&mut self, block: u32) -> Result<Option<&Mapping<Block>>, Error> {
+    fn visit(&mut self, block: u32) -> Result<Option<&Arc<Mapping<Block>>>, Error> {
         if self.visited.len() >= VISITED {
             self.visited.clear();
         }
@@ -283,7 +287,7 @@ impl Lookout {
         Ok(match self.visited.entry(block) {
             Entry::Occupied(known) => Some(known.into_mut()),
             Entry::Vacant(new) => {
-                lease::visit(&path, size_of::<Block>())?.map(|block| &*new.insert(block))
+                lease::visit(&path, size_of::<Block>())?.map(|block| &*new.insert(Arc::new(block)))
             }
         })
     }
@@ -291,11 +295,13 @@ impl Lookout {
     /// Reads the notice that `owner` shows under `number`.
     #[inline(always)]
     pub fn read(&mut self, owner: MemberId, number: u32) -> Option<Posting<'_>> {
-        let is_owners = |block: &Mapping<Block>| block.owner.load(Ordering::Acquire) == owner.0;
-        if !self.visited.get(&(number / BLOCK)).is_some_and(is_owners) {
-            (self.owner_of(number).ok()? == Some(owner)).then_some(())?;
+        let is_recent = self.recent.as_ref().is_some_and(|(recent, block)| {
+            *recent == number / BLOCK && block.owner.load(Ordering::Acquire) == owner.0
+        });
+        if !is_recent {
+            self.recall(owner, number)?;
         }
-        let record = &self.visited.get(&(number / BLOCK))?.records[(number % BLOCK) as usize];
+        let record = &self.recent.as_ref()?.1.records[(number % BLOCK) as usize];
         let version = record.version.load(Ordering::Acquire);
         let notice = std::array::from_fn(|word| record.words[word].load(Ordering::Relaxed));
         fence(Ordering::Acquire);
@@ -303,8 +309,19 @@ impl Lookout {
         (version % 2 == 1 && posting.still_stands()).then_some(posting)
     }
 
+    /// Makes the block of `number` the recent one, if it is `owner`'s.
+    #[inline(never)]
+    fn recall(&mut self, owner: MemberId, number: u32) -> Option<()> {
+        if self.last_owner_of(number) != Some(owner) {
+            (self.owner_of(number).ok()? == Some(owner)).then_some(())?;
+        }
+        self.recent = Some((number / BLOCK, self.visited.get(&(number / BLOCK))?.clone()));
+        Some(())
+    }
+
     /// Unmaps the blocks of a member that is gone, so that their memory is freed.
     pub fn forget(&mut self, owner: MemberId) {
+        self.recent = None;
         self.visited.retain(|_, block| block.owner.load(Ordering::Relaxed) != owner.0);
     }
 }

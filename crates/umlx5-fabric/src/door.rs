@@ -118,7 +118,7 @@ impl Door {
     /// # Safety
     /// For a read, nothing may rely on the local pieces keeping their contents. For a shared target,
     /// they must be mapped for the access.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn copy(
         &mut self,
         peer: &Peer,
@@ -163,6 +163,7 @@ impl Door {
     ///
     /// # Safety
     /// As for [`Self::copy`].
+    #[inline(never)]
     unsafe fn call(
         &mut self,
         peer: &Peer,
@@ -208,7 +209,7 @@ impl Door {
 
 /// # Safety
 /// The local pieces, and as many bytes from `remote` on, must be mapped for the access.
-#[inline]
+#[inline(always)]
 unsafe fn copy_plainly(
     gate: &Gate,
     direction: Direction,

@@ -80,11 +80,15 @@ impl Peer {
 
 /// The segments of one peer that are mapped here.
 #[derive(Default)]
-pub(crate) struct Visited(HashMap<NonZeroU32, Mapping<AtomicU8>, BuildHasherDefault<Spread>>);
+pub(crate) struct Visited {
+    all: HashMap<NonZeroU32, Mapping<AtomicU8>, BuildHasherDefault<Spread>>,
+    /// The number, address and length of the one that was found last.
+    recent: Option<(NonZeroU32, usize, usize)>,
+}
 
 impl Visited {
     /// Where `length` bytes from `spot` on are in this process, until the next call.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn find(
         &mut self,
         fabric: &Fabric,
@@ -92,16 +96,27 @@ impl Visited {
         spot: Spot,
         length: usize,
     ) -> Option<usize> {
-        if self.0.len() > VISITED {
-            self.0.clear();
+        if self.recent.is_none_or(|(number, ..)| number != spot.segment) {
+            self.recent = self.visit(fabric, owner, spot.segment);
         }
-        let mapping = match self.0.entry(spot.segment) {
+        let (_, address, size) = self.recent?;
+        (spot.offset.checked_add(length)? <= size).then(|| address + spot.offset)
+    }
+
+    #[inline(never)]
+    fn visit(
+        &mut self,
+        fabric: &Fabric,
+        owner: MemberId,
+        number: NonZeroU32,
+    ) -> Option<(NonZeroU32, usize, usize)> {
+        if self.all.len() > VISITED {
+            self.all.clear();
+        }
+        let mapping = match self.all.entry(number) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => {
-                new.insert(lease::visit(&path(fabric, owner, spot.segment), 1).ok()??)
-            }
+            Entry::Vacant(new) => new.insert(lease::visit(&path(fabric, owner, number), 1).ok()??),
         };
-        (spot.offset.checked_add(length)? <= mapping.length())
-            .then(|| mapping.address() + spot.offset)
+        Some((number, mapping.address(), mapping.length()))
     }
 }

@@ -216,7 +216,7 @@ impl Reports {
     }
 
     /// Writes a completion. An error counts as `solicited`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn complete(&mut self, slot: CqSlot, cqe: Cqe, solicited: bool) {
         let cq = &mut self.cqs[slot.0];
         if cq.overrun

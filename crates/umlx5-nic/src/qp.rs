@@ -222,7 +222,7 @@ impl Qp {
     }
 
     /// Reports the success of the signalled WQE at `wqe`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn complete_send(
         &self,
         wqe: u16,

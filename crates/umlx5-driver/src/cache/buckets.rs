@@ -118,6 +118,7 @@ impl<K> Buckets<K> {
 
     /// Lends the smallest free key that holds `entries` and is no more than twice too large. If there
     /// is none, counts a miss in the bucket that should have had one, and returns that.
+    #[inline(always)]
     pub(super) fn lend(&mut self, kind: Kind, entries: usize) -> Result<(BucketId, K), BucketId> {
         let own = BucketId { kind, order: super::order_of(entries) };
         let fitting = (own.order..=self.last_order)
@@ -140,6 +141,7 @@ impl<K> Buckets<K> {
     }
 
     /// Ends a loan. A key that does not come back has been destroyed.
+    #[inline(always)]
     pub(super) fn end_loan(&mut self, id: BucketId, key: Option<K>) {
         self.change(id, |bucket| {
             bucket.lent -= 1;

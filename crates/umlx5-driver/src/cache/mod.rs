@@ -185,11 +185,17 @@ impl KeyCache {
     /// [`Self::end_loan`] must follow.
     #[inline(always)]
     pub(crate) fn lend(&self, kind: Kind, entries: usize) -> Result<(BucketId, Key), Error> {
-        self.with_buckets(|buckets| buckets.lend(kind, entries)).or_else(|id| {
-            let key = self.making_room(|| self.create(id))?;
-            self.with_buckets(|buckets| buckets.adopt(id, Instant::now()));
-            Ok((id, key))
-        })
+        match self.with_buckets(|buckets| buckets.lend(kind, entries)) {
+            Ok(lent) => Ok(lent),
+            Err(id) => self.make_for_loan(id).map(|key| (id, key)),
+        }
+    }
+
+    #[cold]
+    fn make_for_loan(&self, id: BucketId) -> Result<Key, Error> {
+        let key = self.making_room(|| self.create(id))?;
+        self.with_buckets(|buckets| buckets.adopt(id, Instant::now()));
+        Ok(key)
     }
 
     /// Takes back a key that has been revoked, or notes that it has been destroyed.

@@ -4,9 +4,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use umlx5_hw::mkey::{
-    Klm, MTT_SIZE, OCTOWORD, REPEAT_BLOCK_OP, RepeatBlock, RepeatEntry, TABLE_ALIGN,
-};
+use umlx5_hw::mkey::{Klm, MTT_SIZE, OCTOWORD, REPEAT_BLOCK_OP, RepeatBlock, RepeatEntry};
 use zerocopy::FromBytes;
 
 /// The unit in which a sparse table grows.
@@ -41,19 +39,8 @@ impl Table {
     }
 
     /// Stores whole octowords from `octoword` on.
-    #[inline(always)]
-    pub(super) fn load(&mut self, octoword: usize, entries: &[u8]) {
-        let at = octoword * OCTOWORD;
-        match (self, <&[u8; TABLE_ALIGN]>::try_from(entries)) {
-            // Most tables are one block, which is copied without a call.
-            (Self::Dense { bytes, .. }, Ok(block)) if bytes.len() == at => {
-                bytes.extend_from_slice(block);
-            }
-            (table, _) => table.load_any(at, entries),
-        }
-    }
-
-    fn load_any(&mut self, mut at: usize, mut entries: &[u8]) {
+    pub(super) fn load(&mut self, octoword: usize, mut entries: &[u8]) {
+        let mut at = octoword * OCTOWORD;
         match self {
             Self::Dense { bytes, .. } if bytes.len() == at => bytes.extend_from_slice(entries),
             Self::Dense { bytes, .. } => {
@@ -83,7 +70,7 @@ impl Table {
     }
 
     /// Entry `index` of a table of `T`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn entry<T: FromBytes>(&self, index: usize) -> T {
         let at = index * size_of::<T>();
         let bytes = match self {
@@ -95,7 +82,7 @@ impl Table {
     }
 
     /// Page address `index`, with its flags.
-    #[inline]
+    #[inline(always)]
     pub(super) fn page(&self, index: usize) -> usize {
         usize::from_be_bytes(self.entry::<[u8; MTT_SIZE]>(index))
     }

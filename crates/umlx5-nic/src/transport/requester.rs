@@ -174,7 +174,7 @@ impl Requester<'_> {
     }
 
     /// Ends a WQE that needs no reply.
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish_here(&mut self, wqe: &Wqe<'_>, length: usize) {
         if wqe.control.flags().contains(SendFlags::SIGNALLED) {
             self.qp.complete_send(
@@ -240,7 +240,7 @@ impl Requester<'_> {
         if opcode.is_plain_copy()
             && in_flight == 0
             && wqe.service != Service::XRC
-            && let Some(step) = self.try_direct(index, wqe, &message, &packet, pieces)
+            && let Some(step) = self.try_direct(index, wqe, message, packet, pieces)
         {
             return step;
         }
@@ -283,13 +283,13 @@ impl Requester<'_> {
     }
 
     /// Copies the rest of a write or read, or returns `None` if the link is to carry `packet`.
-    #[inline(never)]
+    #[inline(always)]
     fn try_direct(
         &mut self,
         index: usize,
         wqe: &Wqe<'_>,
-        message: &Message<'_>,
-        packet: &Packet,
+        message: Message<'_>,
+        packet: Packet,
         pieces: &mut Pieces,
     ) -> Option<Step> {
         let (offset, length) = (self.qp.send.state.next.offset, packet.remaining.min(MAX_DIRECT));
@@ -302,11 +302,11 @@ impl Requester<'_> {
             if !self.goes_direct(index, wqe, packet.remaining, reach) {
                 continue;
             }
-            let (neighbour, errand) = (&mut self.neighbours[index], Errand::of(packet, reach));
+            let (neighbour, errand) = (&mut self.neighbours[index], Errand::of(&packet, reach));
             if locate(&self.core.keys, length, pieces).is_ok()
                 && self.core.copy_direct(neighbour, self.qp, errand, pieces, None).is_ok()
             {
-                return Some(Ok(self.copied(index, wqe, message, length, reach)));
+                return Some(Ok(self.copied(index, wqe, &message, length, reach)));
             } else if let Err(fault) = locate(&self.core.keys, packet.length(), pieces) {
                 return Some(Err(fault));
             }
@@ -314,7 +314,7 @@ impl Requester<'_> {
         None
     }
 
-    #[inline]
+    #[inline(always)]
     fn goes_direct(&mut self, index: usize, wqe: &Wqe<'_>, length: usize, reach: Reach) -> bool {
         let Neighbour { peer, door, sent, pace, unresponsive, .. } = &mut self.neighbours[index];
         if reach == Reach::Shared {
@@ -331,7 +331,7 @@ impl Requester<'_> {
         *unresponsive || sent.is_empty() && pace.prefers_direct(length, signs)
     }
 
-    #[inline]
+    #[inline(always)]
     fn copied(
         &mut self,
         index: usize,
