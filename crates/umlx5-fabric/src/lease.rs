@@ -10,10 +10,12 @@
 
 #![allow(unsafe_code)]
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::ops::{Deref, Range};
 use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -89,9 +91,13 @@ pub(crate) fn reap(path: &Path) -> io::Result<()> {
 }
 
 /// The leases of `fabric`, living or not.
+///
+/// Not through `opendir`, which calls `malloc`: this may run under the card's lock.
 pub(crate) fn list(fabric: &Fabric) -> Result<impl Iterator<Item = PathBuf>, Error> {
-    let entries = fs::read_dir(fabric.path()).map_err(Error::at(fabric.path()))?;
-    let paths = entries.flatten().map(|entry| entry.path());
+    let directory = File::open(fabric.path()).map_err(Error::at(fabric.path()))?;
+    let entries = rustix::fs::Dir::new(directory).map_err(Error::at(fabric.path()))?.flatten();
+    let paths =
+        entries.map(|entry| fabric.path().join(OsStr::from_bytes(entry.file_name().to_bytes())));
     Ok(paths.filter(|path| path.extension().is_some_and(|suffix| suffix == SUFFIX)))
 }
 

@@ -59,12 +59,8 @@ impl Drop for Owner {
     fn drop(&mut self) {
         self.part();
         self.call(|runtime, _| runtime.closing = true);
-        // A handler may hold the last reference, on the thread itself.
-        let other =
-            lock(&self.thread).take().filter(|it| it.thread().id() != thread::current().id());
-        if let Some(thread) = other {
-            let _ = thread.join();
-        }
+        let thread = lock(&self.thread).take();
+        thread.into_iter().for_each(umlx5_hw::join_unless_current);
     }
 }
 
