@@ -126,6 +126,7 @@ fn the_card_never_waits_for_the_programs_allocator() -> Result<()> {
     for name in [
         "gather_and_scatter_lists",
         "large_reads",
+        "multicast_reaches_each_member_once",
         "armed_queue_wakes_a_sleeper",
         "peer_destroyed",
         "paging_follows_the_mapping",

@@ -32,7 +32,10 @@ static void start_again(void)
 static void *open_use_and_close(void *rounds)
 {
     for (size_t round = 0; round < (size_t)rounds; round++) {
-        struct ibv_pd *pd = open_domain();
+        /* Not from the list of devices, whose lock in rdma-core a child would inherit held. */
+        struct ibv_context *context = ibv_open_device(default_pd->context->device);
+        CHECK(context);
+        struct ibv_pd *pd = ibv_alloc_pd(context);
         check_works(pd);
         check_works(default_pd);
         close_domain(pd);
