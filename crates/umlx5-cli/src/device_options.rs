@@ -29,12 +29,40 @@ pub(crate) struct DeviceOptions {
     /// $UMLX5_FABRIC has, or else 1]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     devices: Option<String>,
+
+    /// Make the link Ethernet, with RoCEv2 on this IP address of the machine. That opens UDP port
+    /// 4791 there, with no authentication
+    #[arg(long, value_name = "ADDR")]
+    roce: Option<String>,
+
+    /// Record the card's packets in FILE, for Wireshark
+    #[arg(long, value_name = "FILE")]
+    pcap: Option<PathBuf>,
 }
 
 impl DeviceOptions {
     pub(crate) fn open_fabric(&self) -> Result<Fabric> {
         let directory = self.fabric.clone().or_else(inherited_fabric);
-        Fabric::open(directory.as_deref(), &self.settings()?).map_err(one_line)
+        let settings = self.settings()?;
+        let interface = Choice::from_settings(&settings)?.interface()?;
+        let fabric = Fabric::open(directory.as_deref(), &settings).map_err(one_line)?;
+        // A member binds the port only after it has joined, and keeps it until it has gone.
+        let is_empty = || fabric.peers().is_ok_and(|peers| peers.is_empty());
+        if let Some(Err(taken)) = interface.filter(|_| is_empty()).map(|it| it.check_free())
+            && is_empty()
+        {
+            return Err(one_line(taken));
+        }
+        Ok(fabric)
+    }
+
+    /// Starts the capture that was asked for, and returns its absolute path.
+    pub(crate) fn start_capture(&self) -> Result<Option<PathBuf>> {
+        let start = |path: &PathBuf| {
+            let started = umlx5_nic::start_capture(path).and_then(|()| path.canonicalize());
+            started.with_context(|| format!("cannot record in {}", path.display()))
+        };
+        self.pcap.as_ref().map(start).transpose()
     }
 
     fn settings(&self) -> Result<Settings> {
@@ -42,6 +70,7 @@ impl DeviceOptions {
             && self.card.is_none()
             && self.capabilities.is_empty()
             && self.devices.is_none()
+            && self.roce.is_none()
             && let Some(Ok(inherited)) = inherited_fabric().as_deref().map(Fabric::join)
         {
             return Ok(inherited.settings().clone());
@@ -54,6 +83,7 @@ impl DeviceOptions {
             choice.set(name, value)?;
         }
         self.devices.iter().try_for_each(|count| choice.set_devices(count))?;
+        self.roce.iter().try_for_each(|address| choice.set_roce(address))?;
         Ok(choice.settings())
     }
 }

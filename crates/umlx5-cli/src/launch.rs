@@ -5,6 +5,7 @@ use std::ffi::OsString;
 
 use anyhow::{Context, Result};
 use umlx5_fabric::{FABRIC_VAR, TRACER_VAR};
+use umlx5_nic::PCAP_VAR;
 use umlx5_soft::PROFILE_VAR;
 
 use crate::device_options::{DeviceOptions, inherited_fabric};
@@ -53,6 +54,8 @@ impl Launch {
         ];
         let profile = self.cache_profile.clone().map(OsString::from).or(env::var_os(PROFILE_VAR));
         variables.extend(profile.map(|name| (PROFILE_VAR, name)));
+        let capture = self.device.start_capture()?.map(OsString::from).or(env::var_os(PCAP_VAR));
+        variables.extend(capture.map(|path| (PCAP_VAR, path)));
         Ok(variables)
     }
 }

@@ -30,32 +30,21 @@ impl Steering {
             let destination = introduction(data).map(|(_, destination)| destination);
             ports::listener(host, service, destination).map(|holder| holder.seat)
         };
-        let addressee = match Datagram::parse(mad).ok()?.message {
+        let message = Datagram::parse(mad).ok()?.message;
+        match message {
             Message::Request(request) => {
                 let seat = listener(request.service_id(), &request.private_data())?;
                 let mut requests = lock(&self.requests);
                 requests.truncate(REMEMBERED - 1);
                 requests.push_front(((request.guid(), request.local_id()), seat));
-                return Some(seat);
+                Some(seat)
             }
-            Message::Lookup(lookup) => {
-                return listener(lookup.service_id(), &lookup.private_data());
-            }
+            Message::Lookup(lookup) => listener(lookup.service_id(), &lookup.private_data()),
             Message::Reject(reject) if reject.remote_id() == CommId::default() => {
                 let sender = (guid_of(&reject)?, reject.local_id());
-                return lock(&self.requests)
-                    .iter()
-                    .find(|went| went.0 == sender)
-                    .map(|went| went.1);
+                lock(&self.requests).iter().find(|went| went.0 == sender).map(|went| went.1)
             }
-            Message::Reject(reject) => reject.remote_id(),
-            Message::Receipt(receipt) => receipt.remote_id(),
-            Message::Reply(reply) => reply.remote_id(),
-            Message::Ready(ready) => ready.remote_id(),
-            Message::Disconnect(disconnect) => disconnect.remote_id(),
-            Message::Disconnected(disconnected) => disconnected.remote_id(),
-            Message::Answer(answer) => answer.request_id(),
-        };
-        Some(Seat::of(addressee))
+            _ => message.addressee().map(Seat::of),
+        }
     }
 }

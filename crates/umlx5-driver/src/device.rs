@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 
-use umlx5_hw::caps::{HcaCaps, HostCaps, PortContext};
+use umlx5_hw::caps::{HcaCaps, HostCaps, Port, PortContext};
 use umlx5_hw::command::{Command, ObjectIn, QueryPortIn};
 use umlx5_hw::{Hca, Mkey, Pdn};
 use zerocopy::IntoBytes;
@@ -80,13 +80,14 @@ impl Device {
     }
 
     /// The state of a port, counted from one.
-    pub fn query_port(&self, port: u8) -> Result<PortContext, Error> {
+    pub fn query_port(&self, port: u8) -> Result<Port, Error> {
         if !(1..=self.caps().num_ports()).contains(&port) {
             return Err(Error::Invalid { what: "the port", value: port.into() });
         }
         let query =
             QueryPortIn::new().with_command(Command::QUERY_HCA_VPORT_CONTEXT).with_port(port);
-        self.firmware.call(&query).map(|answer: Answer<PortContext>| answer.1)
+        let answer: Answer<PortContext> = self.firmware.call(&query)?;
+        Ok(Port::new(answer.1, self.caps(), self.host_caps()))
     }
 
     /// The cache of keys.

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
@@ -40,7 +41,8 @@ impl Firmware {
         let receiver = events.clone();
         hca.on_event(Box::new(move |event| receiver.dispatch(event)));
         let (caps, host) = (HcaCaps::new(), HostCaps::new());
-        let (commands, survivals, tags) = Default::default();
+        let (commands, survivals) = Default::default();
+        let tags = AtomicU8::new(RandomState::new().hash_one(()).to_le_bytes()[0]);
         let mut firmware = Self { hca, caps, host, events, commands, survivals, tags };
         firmware.caps = firmware.capabilities(GENERAL_PAGE)?;
         firmware.host = firmware.capabilities(HOST_PAGE)?;

@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 use std::collections::hash_map::{Entry, HashMap};
-use std::hash::{BuildHasherDefault, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, Hasher, RandomState};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
@@ -94,6 +94,7 @@ pub struct Board<T> {
     leased: Vec<Leased<T>>,
     /// Oldest first, which spreads reuse.
     free: VecDeque<u32>,
+    scattered: bool,
 }
 
 struct Leased<T> {
@@ -111,7 +112,13 @@ impl<T> Board<T> {
             places: vec![0; BLOCKS as usize],
             leased: Vec::new(),
             free: VecDeque::new(),
+            scattered: false,
         }
+    }
+
+    /// From now on, one number says little about the next. That costs a whole block's memory at once.
+    pub fn scatter(&mut self) {
+        self.scattered = true;
     }
 
     /// Takes a number for the value that `make` builds around it.
@@ -140,6 +147,11 @@ impl<T> Board<T> {
                 self.leased.push(Leased { block, values: Vec::new() });
                 self.places[number as usize] = self.leased.len().try_into().unwrap_or_default();
                 self.free.extend(number * BLOCK..(number + 1) * BLOCK);
+                if self.scattered {
+                    let (secret, hasher) = (member::random(&self.fabric)?, RandomState::new());
+                    let numbers = self.free.make_contiguous();
+                    numbers.sort_by_cached_key(|number| hasher.hash_one((secret, number)));
+                }
                 return Ok(());
             }
         }

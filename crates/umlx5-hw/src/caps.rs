@@ -23,12 +23,15 @@ layout! {
         log_max_ra_req_qp: u8 = 0x14a, 6;
         log_max_ra_res_qp: u8 = 0x15a, 6;
         local_ca_ack_delay: u8 = 0x1ab, 5;
+        /// The ports are Ethernet ones.
+        ethernet: bool = 0x1b7, 1 in "port_type..port_type";
         num_ports: u8 = 0x1b8, 8;
         log_max_msg: u8 = 0x1c3, 5;
         cqe_version: u8 = 0x1fc, 4;
         umr_modify_entity_size_disabled: bool = 0x207, 1;
         umr_modify_atomic_disabled: bool = 0x208, 1;
         umr_indirect_mkey_disabled: bool = 0x209, 1;
+        roce: bool = 0x21d, 1;
         atomic: bool = 0x21e, 1;
         cq_oi: bool = 0x220, 1;
         cq_resize: bool = 0x221, 1;
@@ -52,7 +55,7 @@ layout! {
     }
 
     /// What a kernel would learn from the bus and the memory, not from the firmware.
-    HostCaps[12] = "" {
+    HostCaps[32] = "" {
         /// Process memory is always contiguous, so this is all that bounds a key's page size.
         log_max_page_size: u8 = 0, 6;
         /// Fast-registration regions are offered.
@@ -67,6 +70,10 @@ layout! {
         firmware_patch: u16 = 48, 16;
         /// The bytes of device memory.
         device_memory: usize = 64, 32;
+        /// On Ethernet, log2 of the largest payload that the network interface takes, less 7.
+        roce_mtu: u8 = 96, 8;
+        /// On Ethernet, the port's IP address.
+        roce_gid: [u8; 16] = 128, 128;
     }
 
     /// An InfiniBand port.
@@ -82,9 +89,55 @@ layout! {
     }
 }
 
-impl PortContext {
-    /// The port's only GID: the link-local prefix and its GUID.
+/// A port of either link layer.
+#[derive(Clone, Copy, Debug)]
+pub struct Port {
+    context: PortContext,
+    /// Its GID and its MTU, if it is on Ethernet.
+    roce: Option<([u8; 16], u8)>,
+}
+
+impl Port {
+    /// The `mtu` of 4096 bytes, which is the most.
+    pub const MAX_MTU: u8 = 5;
+
+    /// The port with `context` of a card with these capabilities.
+    pub fn new(context: PortContext, general: &HcaCaps, host: &HostCaps) -> Self {
+        let roce = general.ethernet().then(|| (host.roce_gid(), host.roce_mtu()));
+        let context = if roce.is_some() { context.with_lid(0).with_sm_lid(0) } else { context };
+        Self { context, roce }
+    }
+
+    /// Whether it speaks RoCEv2, and so has no LID.
+    #[inline]
+    pub fn is_ethernet(&self) -> bool {
+        self.roce.is_some()
+    }
+
+    /// Its only GID.
+    #[inline]
     pub fn gid(&self) -> [u8; 16] {
+        self.roce.map_or_else(|| self.context.link_local_gid(), |(gid, _)| gid)
+    }
+
+    /// Log2 of its largest payload, less 7.
+    #[inline]
+    pub fn mtu(&self) -> u8 {
+        self.roce.map_or(Self::MAX_MTU, |(_, mtu)| mtu)
+    }
+}
+
+impl std::ops::Deref for Port {
+    type Target = PortContext;
+
+    fn deref(&self) -> &PortContext {
+        &self.context
+    }
+}
+
+impl PortContext {
+    /// The GID of an InfiniBand port: the link-local prefix and its GUID.
+    pub fn link_local_gid(&self) -> [u8; 16] {
         (0xfe80 << 112 | u128::from(self.port_guid())).to_be_bytes()
     }
 }

@@ -16,8 +16,9 @@ use zerocopy::{FromBytes, IntoBytes};
 use crate::engine::{Engine, Runner};
 use crate::memory::Maps;
 use crate::model::{Choice, ChoiceError};
+use crate::roce::{self, Capture, PCAP_VAR, Socket};
 use crate::thread::{self, Polls};
-use crate::{MemoryChange, Segment, Steering};
+use crate::{MemoryChange, PrivateFd, Segment, Steering};
 
 /// After this many fruitless polls the poller sees to timers and lets others run, since its peer may
 /// be waiting for this very processor.
@@ -43,6 +44,8 @@ pub struct Card {
     shared: Arc<Shared>,
     maps: Maps,
     thread: Option<JoinHandle<()>>,
+    listener: Option<roce::thread::Listener>,
+    descriptors: Vec<Arc<PrivateFd>>,
 }
 
 /// What the card and its thread share.
@@ -113,24 +116,42 @@ impl Card {
     /// Opens card `device` of `fabric`, counted from zero, as a new member.
     pub fn open(fabric: &Fabric, device: u8) -> Result<Self, OpenError> {
         let choice = Choice::from_settings(fabric.settings())?;
-        let (caps, count) = (choice.capabilities(), choice.devices());
+        let (interface, count) = (choice.interface()?, choice.devices());
+        let caps = choice.capabilities().on(interface.as_ref());
         if device >= count {
             return Err(ChoiceError::Device { device, count }.into());
         }
         let maps =
             Maps::open().map_err(|cause| OpenError::System("read /proc/self/maps", cause))?;
         let member = Arc::new(Member::join(fabric, device)?);
+        let mut engine = Engine::new(&member, device, caps, Instant::now());
+        let mut descriptors = vec![maps.file.clone()];
+        if let Some(path) = std::env::var_os(PCAP_VAR).filter(|path| !path.is_empty()) {
+            let capture = Capture::open(path.as_ref())
+                .map_err(|cause| OpenError::System("open the capture file", cause))?;
+            descriptors.push(engine.core.capture.insert(capture).0.clone());
+        }
+        let mut receiver = None;
+        if let Some(interface) = &interface {
+            let socket = Socket::open(interface, &member).map_err(ChoiceError::from)?;
+            descriptors
+                .extend([socket.sender.clone(), receiver.insert(socket.receiver.clone()).clone()]);
+            engine.plug_in(Box::new(socket));
+        }
         let shared = Arc::new(Shared {
-            engine: Mutex::new(Engine::new(&member, device, caps, Instant::now())),
+            engine: Mutex::new(engine),
             handler: OnceLock::new(),
             answerer: OnceLock::new(),
             polls: Polls::default(),
             closing: AtomicBool::new(false),
             member,
         });
-        let thread =
-            thread::start(&shared).map_err(|cause| OpenError::System("start a thread", cause))?;
-        Ok(Self { shared, maps, thread: Some(thread) })
+        let unstarted = |cause| OpenError::System("start a thread", cause);
+        let thread = Some(thread::start(&shared).map_err(unstarted)?);
+        let mut card = Self { shared, maps, thread, listener: None, descriptors };
+        let listen = |receiver| roce::thread::Listener::start(&card.shared, receiver);
+        card.listener = receiver.map(listen).transpose().map_err(unstarted)?;
+        Ok(card)
     }
 
     /// The fabric that it is on.
@@ -160,9 +181,9 @@ impl Card {
         Segment::new(&self.shared, length)
     }
 
-    /// The one descriptor that the card keeps open.
-    pub fn descriptor(&self) -> &Arc<crate::PrivateFd> {
-        &self.maps.file
+    /// The descriptors that the card keeps open.
+    pub fn descriptors(&self) -> &[Arc<PrivateFd>] {
+        &self.descriptors
     }
 
     /// Promises that [`Self::memory_changing`] hears of every change from now on, pinned or not.
@@ -209,6 +230,7 @@ impl Hca for Card {
     fn arm(&self, cqn: Cqn, solicited_only: bool) {
         self.shared.polls.expect_sleep();
         self.shared.member.attention().uncover();
+        self.listener.iter().for_each(roce::thread::Listener::rouse);
         self.shared.run(|engine| {
             engine.core.reports.arm(cqn, solicited_only);
             // Peers woke nobody for what came while the program was polling.
@@ -246,6 +268,7 @@ impl Drop for Card {
     fn drop(&mut self) {
         self.shared.closing.store(true, Ordering::SeqCst);
         self.shared.member.attention().insist();
+        self.listener.take().into_iter().for_each(roce::thread::Listener::stop);
         self.thread.take().into_iter().for_each(umlx5_hw::join_unless_current);
     }
 }

@@ -25,6 +25,12 @@ impl PrivateFd {
         work(self.0.read().unwrap_or_else(PoisonError::into_inner).as_fd())
     }
 
+    /// Closes the file, and puts `other` under its number.
+    pub(crate) fn replace(&self, other: OwnedFd) -> Result<(), Errno> {
+        let mut fd = self.0.write().unwrap_or_else(PoisonError::into_inner);
+        io::dup3(other, &mut fd, io::DupFlags::CLOEXEC)
+    }
+
     /// Moves to another number. The old one is left open, for the caller to duplicate over.
     pub fn step_aside(&self) -> Result<(), Errno> {
         let mut fd = self.0.write().unwrap_or_else(PoisonError::into_inner);

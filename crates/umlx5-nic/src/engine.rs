@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use umlx5_fabric::{Board, Member, Space};
-use umlx5_hw::caps::PortContext;
+use umlx5_hw::caps::Port;
 use umlx5_hw::qp::QpState;
 use umlx5_hw::{QpAlarm, Qpn};
 
@@ -17,11 +17,12 @@ use crate::command::Numbers;
 use crate::cq::Reports;
 use crate::key::Keys;
 use crate::memory::Pieces;
-use crate::model::{self, Capabilities};
+use crate::model::Capabilities;
 use crate::neighbour::Neighbours;
 use crate::qp::{Blame, Qp};
+use crate::roce::{Capture, Medium};
 use crate::srq::Srq;
-use crate::transport::{Lookouts, Steering, WqeBuffer};
+use crate::transport::{Lookouts, Steering, Wire, WqeBuffer};
 use crate::watch::Watch;
 
 /// How often doorbell records are swept and dead neighbours dropped.
@@ -45,6 +46,8 @@ pub(crate) struct Engine {
     pub(crate) doorbell_pages: Numbers,
     /// The queue pairs in each multicast group.
     pub(crate) groups: BTreeMap<[u8; 16], Vec<Qpn>>,
+    /// Its share of queue pair 1.
+    pub(crate) management: Option<Qpn>,
     pub(crate) device_memory: Vec<umlx5_fabric::Segment>,
     /// Send queues that can go on.
     pub(crate) runnable: VecDeque<Qpn>,
@@ -61,7 +64,9 @@ pub(crate) struct Engine {
 /// What a queue pair works with.
 pub(crate) struct Core {
     pub(crate) caps: Capabilities,
-    pub(crate) port: PortContext,
+    pub(crate) port: Port,
+    pub(crate) wire: Option<Wire>,
+    pub(crate) capture: Option<Capture>,
     pub(crate) keys: Keys,
     pub(crate) srqs: Board<Box<Srq>>,
     pub(crate) reports: Reports,
@@ -98,7 +103,9 @@ impl Engine {
             qps: Board::new(member, Space::QueuePairs),
             core: Core {
                 caps,
-                port: model::port(device),
+                port: caps.port(device),
+                wire: None,
+                capture: None,
                 keys: Keys::new(member, caps),
                 srqs: Board::new(member, Space::SharedQueues),
                 steering: None,
@@ -113,6 +120,7 @@ impl Engine {
             xrc_domains: Numbers::apart_from_others(member),
             doorbell_pages: Numbers::default(),
             groups: BTreeMap::new(),
+            management: None,
             device_memory: Vec::new(),
             runnable: VecDeque::new(),
             timers: BTreeSet::new(),
@@ -122,6 +130,13 @@ impl Engine {
             attempts: 0,
             next_housekeeping: now + HOUSEKEEPING,
         }
+    }
+
+    /// Connects the port. Strangers can then send to it, so its numbers become hard to guess.
+    pub(crate) fn plug_in(&mut self, medium: Box<dyn Medium>) {
+        self.core.wire = Some(Wire::new(medium));
+        self.core.keys.scatter();
+        self.qps.scatter();
     }
 
     /// Never zero, which is the attempt of a queue pair that cannot send.
@@ -158,6 +173,9 @@ impl Engine {
                 }
                 moved += self.exchange_replies(index);
             }
+        }
+        if self.core.is_wire_warm() {
+            moved += self.pass_wire(runner);
         }
         for _ in 0..self.runnable.len() {
             let Some(qpn) = self.runnable.pop_front() else { break };
@@ -197,6 +215,7 @@ impl Engine {
     /// Does what is due at `now`, and returns how long it is until more could be.
     pub(crate) fn tick(&mut self, now: Instant) -> Duration {
         self.expire_timers(now);
+        self.time_out_flights(now);
         if now >= self.next_housekeeping {
             self.keep_house(now);
         }
@@ -244,6 +263,7 @@ impl Engine {
             self.neighbours.park_idle();
         }
         self.sweep();
+        self.keep_wire();
     }
 
     /// What a dead neighbour sent or acknowledged still counts. The rest is lost, as on a wire.

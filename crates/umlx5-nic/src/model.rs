@@ -1,11 +1,16 @@
 //! Which card a fabric has: a model, and capabilities that differ from it.
 
+use std::net::IpAddr;
+
 use umlx5_fabric::Settings;
-use umlx5_hw::caps::{HcaCaps, HostCaps, PortContext};
+use umlx5_hw::caps::{HcaCaps, HostCaps, Port, PortContext};
+use umlx5_wire::roce;
+
+use crate::{AddressError, Interface};
 
 const MODEL_SETTING: &str = "card";
-
 const DEVICES_SETTING: &str = "devices";
+const ROCE_SETTING: &str = "roce";
 /// The first card's node GUID: locally administered, and spelling "umlx5".
 const GUID: u64 = 0x0275_6d6c_7835_0000;
 
@@ -16,6 +21,29 @@ pub struct Capabilities {
     pub general: HcaCaps,
     /// The rest.
     pub host: HostCaps,
+}
+
+impl Capabilities {
+    /// Those of the same card with its port on `interface`, if there is one.
+    #[must_use]
+    pub fn on(self, interface: Option<&Interface>) -> Self {
+        interface.map_or(self, |interface| Self {
+            general: self.general.with_ethernet(true).with_roce(true),
+            host: self
+                .host
+                .with_roce_gid(roce::gid_of(interface.address))
+                .with_roce_mtu(interface.mtu),
+        })
+    }
+
+    /// The one port of the fabric's card `device`, which is always up.
+    pub fn port(&self, device: u8) -> Port {
+        // Cards on different hosts tell each other apart by their GUIDs.
+        let address = u128::from_be_bytes(self.host.roce_gid());
+        let folded = [0, 32, 64, 96].iter().fold(0, |all, shift| all ^ address >> shift);
+        let context = port_context(device, u64::try_from(folded & 0xffff_ffff).unwrap_or(0) << 16);
+        Port::new(context, &self.general, &self.host)
+    }
 }
 
 /// A card that can be chosen by name.
@@ -169,6 +197,10 @@ pub enum ChoiceError {
     Device { device: u8, count: u8 },
     #[error("{name} must be a number from {} to {}, not {value:?}", range.0, range.1)]
     Value { name: &'static str, range: (u8, u8), value: String },
+    #[error(transparent)]
+    Address(#[from] AddressError),
+    #[error("a RoCEv2 address serves one card, not {0}")]
+    SharedAddress(u8),
 }
 
 fn list(names: impl Iterator<Item = &'static str>) -> String {
@@ -181,11 +213,12 @@ pub struct Choice {
     model: &'static Model,
     caps: Capabilities,
     devices: u8,
+    roce: Option<IpAddr>,
 }
 
 impl Default for Choice {
     fn default() -> Self {
-        Self { model: &MODELS[0], caps: MODELS[0].capabilities(), devices: 1 }
+        Self { model: &MODELS[0], caps: MODELS[0].capabilities(), devices: 1, roce: None }
     }
 }
 
@@ -194,7 +227,7 @@ impl Choice {
     pub fn model(name: &str) -> Result<Self, ChoiceError> {
         let model = MODELS.iter().find(|model| same_name(model.name, name));
         let model = model.ok_or_else(|| ChoiceError::Model(name.to_owned()))?;
-        Ok(Self { model, caps: model.capabilities(), devices: 1 })
+        Ok(Self { model, caps: model.capabilities(), ..Self::default() })
     }
 
     /// Overrides a capability.
@@ -211,6 +244,25 @@ impl Choice {
         Ok(())
     }
 
+    /// Makes the link Ethernet, with RoCEv2 on this IP address.
+    pub fn set_roce(&mut self, address: &str) -> Result<(), ChoiceError> {
+        self.roce = Some(Interface::parse(address)?);
+        Ok(())
+    }
+
+    /// Whether the link is Ethernet.
+    pub fn is_ethernet(&self) -> bool {
+        self.roce.is_some()
+    }
+
+    /// The network interface under the card, as it is now, if the link is Ethernet.
+    pub fn interface(&self) -> Result<Option<Interface>, ChoiceError> {
+        if self.roce.is_some() && self.devices != 1 {
+            return Err(ChoiceError::SharedAddress(self.devices));
+        }
+        Ok(self.roce.map(Interface::find).transpose()?)
+    }
+
     /// How many cards the fabric has.
     pub fn devices(&self) -> u8 {
         self.devices
@@ -224,6 +276,7 @@ impl Choice {
             models.first().map_or(Ok(Self::default()), |(_, name)| Self::model(name))?;
         overrides.into_iter().try_for_each(|(name, value)| match name {
             DEVICES_SETTING => choice.set_devices(value),
+            ROCE_SETTING => choice.set_roce(value),
             _ => choice.set(name, value),
         })?;
         Ok(choice)
@@ -238,6 +291,7 @@ impl Choice {
         if self.devices != 1 {
             settings.set(DEVICES_SETTING, self.devices);
         }
+        self.roce.into_iter().for_each(|address| settings.set(ROCE_SETTING, address));
         let stock = self.model.capabilities();
         for knob in KNOBS.iter().filter(|knob| knob.value(&self.caps) != knob.value(&stock)) {
             settings.set(knob.name, knob.value(&self.caps));
@@ -267,11 +321,15 @@ pub fn lid(device: u8) -> u16 {
     u16::from(device) + 1
 }
 
-/// A card's one port, which is always up.
-pub fn port(device: u8) -> PortContext {
+/// The GID of a card's InfiniBand port.
+pub(crate) fn gid(device: u8) -> [u8; 16] {
+    port_context(device, 0).link_local_gid()
+}
+
+fn port_context(device: u8, host: u64) -> PortContext {
     const LINK_UP: u8 = 5;
     const ACTIVE: u8 = 4;
-    let guid = GUID + (u64::from(device) << 8);
+    let guid = GUID ^ host | u64::from(device) << 8;
     PortContext::new()
         .with_physical_state(LINK_UP)
         .with_state(ACTIVE)

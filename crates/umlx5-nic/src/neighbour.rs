@@ -7,7 +7,7 @@ use std::time::Instant;
 use slab::Slab;
 use umlx5_fabric::{
     Arrival, Direction, Door, Error, Header, Inbound, Lookout, Member, MemberId, Outbound, Payload,
-    Peer, Seizure,
+    Peer, Roster, Seizure,
 };
 use umlx5_hw::Qpn;
 use umlx5_hw::qp::MTU;
@@ -158,6 +158,14 @@ impl Neighbour {
     }
 }
 
+impl Core {
+    /// The LID that a neighbour's packets come from. Ethernet has none.
+    #[inline]
+    pub(crate) fn lid_of(&self, neighbour: &Neighbour) -> u16 {
+        if self.port.is_ethernet() { 0 } else { model::lid(neighbour.device) }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Neighbours {
     all: Slab<Neighbour>,
@@ -236,7 +244,12 @@ impl Neighbours {
         let index = self.holder(qp, &mut core.lookouts.queue_pairs, to.0, &core.member)?;
         Ok(index.filter(|&index| {
             let device = self.all[index].device;
-            model::lid(device) == lid && gid.is_none_or(|gid| gid == model::port(device).gid())
+            match core.port.is_ethernet() {
+                true => gid == Some(core.port.gid()),
+                false => {
+                    model::lid(device) == lid && gid.is_none_or(|gid| gid == model::gid(device))
+                }
+            }
         }))
     }
 
@@ -249,23 +262,37 @@ impl Neighbours {
         number: u32,
         member: &Member,
     ) -> Result<Option<usize>, Error> {
-        let last = lookout.last_owner_of(number);
-        let known = match self.known_route(qp) {
-            Some(index) if Some(self.all[index].peer.id()) == last => Some(index),
-            _ => last.and_then(|id| self.indices.get(&id).copied()),
-        };
-        let index = match known.filter(|&index| !self.all[index].peer.is_gone(member.fabric())) {
-            None => {
-                lookout.owner_of(number)?.map(|id| self.meet(id, member)).transpose()?.flatten()
-            }
-            known => known,
-        };
+        let index = self.holder_of(lookout, number, self.known_route(qp), member)?;
         qp.send.state.route = index.map(|index| (index, self.all[index].peer.id()));
         Ok(index)
     }
 
-    /// The neighbours that are in some multicast group.
-    pub(crate) fn listeners(&mut self, member: &Member) -> Result<Vec<usize>, Error> {
+    /// The neighbour that has `number`, which may well be the one at `guess`.
+    #[inline]
+    pub(crate) fn holder_of(
+        &mut self,
+        lookout: &mut Lookout,
+        number: u32,
+        guess: Option<usize>,
+        member: &Member,
+    ) -> Result<Option<usize>, Error> {
+        let last = lookout.last_owner_of(number);
+        let known = match guess {
+            Some(index) if Some(self.all[index].peer.id()) == last => Some(index),
+            _ => last.and_then(|id| self.indices.get(&id).copied()),
+        };
+        match known.filter(|&index| !self.all[index].peer.is_gone(member.fabric())) {
+            None => lookout.owner_of(number)?.map_or(Ok(None), |id| self.meet(id, member)),
+            known => Ok(known),
+        }
+    }
+
+    /// The neighbours that are on `roster`.
+    pub(crate) fn enrolled(
+        &mut self,
+        roster: Roster,
+        member: &Member,
+    ) -> Result<Vec<usize>, Error> {
         let living = self
             .all
             .iter()
@@ -273,7 +300,7 @@ impl Neighbours {
             .filter(|peer| !peer.is_gone(member.fabric()));
         let known: HashMap<usize, MemberId> =
             living.map(|peer| (peer.id().slot(), peer.id())).collect();
-        let ids = member.commons().listeners(member.fabric(), |slot| known.get(&slot).copied());
+        let ids = member.enrolled(roster, |slot| known.get(&slot).copied());
         ids.into_iter().filter_map(|id| self.meet(id, member).transpose()).collect()
     }
 

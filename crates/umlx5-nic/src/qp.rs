@@ -17,7 +17,7 @@ use crate::cq::{CqSlot, Reports};
 use crate::engine::{Core, Engine};
 use crate::key::Access;
 use crate::srq::Srq;
-use crate::transport::{Landing, Paging, Retry};
+use crate::transport::{Landing, Mirror, Paging, Remote, Retry};
 
 pub(crate) struct Qp {
     pub(crate) number: Qpn,
@@ -26,6 +26,8 @@ pub(crate) struct Qp {
     record: Dma,
     pub(crate) send: SendQueue,
     pub(crate) receive: ReceiveQueue,
+    /// Set if its peer is across the wire.
+    pub(crate) remote: Option<Box<Remote>>,
 }
 
 /// A place in the stream of packets that a send queue makes.
@@ -66,6 +68,7 @@ pub(crate) struct Sending {
     /// The neighbour that has the peer queue pair, as last looked up.
     pub(crate) route: Option<(usize, MemberId)>,
     pub(crate) landing: Landing,
+    pub(crate) mirror: Mirror,
     pub(crate) retry: Retry,
     pub(crate) paging: Paging,
 }
@@ -116,6 +119,7 @@ impl Qp {
             number,
             context,
             record,
+            remote: None,
             send: SendQueue {
                 ring: rings.part(receive, send),
                 cq: cqs[0],
@@ -301,6 +305,8 @@ impl Engine {
         if state != QpState::SEND_ERROR {
             self.hide(qpn);
         }
+        self.flush_wire();
+        self.ground(qpn);
         let Some(qp) = self.qps.get_mut(qpn.0) else { return };
         let shares = qp.receive.srq.is_some() || qp.context.xrcd() != 0;
         if shares && state == QpState::ERROR && qp.context.state() != state {
@@ -316,7 +322,7 @@ impl Engine {
             (qp.send.state.oldest, qp.send.state.next) = (oldest, next);
             self.watch.suspect(qpn);
         } else {
-            qp.receive.state = Receiving::default();
+            (qp.receive.state, qp.remote) = (Receiving::default(), None);
         }
     }
 

@@ -45,7 +45,7 @@ impl Polls {
             .is_ok()
     }
 
-    fn is_sleep_expected(&self) -> bool {
+    pub(crate) fn is_sleep_expected(&self) -> bool {
         self.0.load(Ordering::SeqCst) < 0
     }
 }
@@ -90,34 +90,41 @@ fn turn(shared: &Shared, covered: &mut Duration) {
         return attention.sleep(true, nap, || closing() || shared.polls.is_sleep_expected());
     }
     *covered = Duration::ZERO;
-    let (mut moved, mut last_work) = (0, Instant::now());
-    let nap = loop {
-        let now = Instant::now();
-        let (now_moved, nap) = shared.run(pass_and_tick);
-        if now_moved != 0 {
-            (moved, last_work) = (moved + now_moved, Instant::now());
-        } else if moved < STREAM || last_work.elapsed() > LINGER {
-            break nap;
-        } else {
-            std::thread::yield_now();
-        }
-        while moved >= STREAM && now.elapsed() < BREATH {
-            std::hint::spin_loop();
-        }
-        if closing() || shared.polls.0.load(Ordering::Relaxed) > 0 || shared.member.is_asked() {
-            return;
-        }
-    };
+    let is_called = || shared.polls.0.load(Ordering::Relaxed) > 0 || shared.member.is_asked();
+    let Some(nap) = work_off(shared, is_called) else { return };
     attention.sleep(false, nap, || {
         let (moved, new_nap) = shared.run(pass_and_tick);
         closing() || moved != 0 || new_nap < nap / 2
     });
 }
 
+/// Runs the engine until it has nothing to do, and returns how long it can then rest. Returns `None`
+/// as soon as the card closes or `is_called` away.
+pub(crate) fn work_off(shared: &Shared, is_called: impl Fn() -> bool) -> Option<Duration> {
+    let (mut moved, mut last_work) = (0, Instant::now());
+    loop {
+        let now = Instant::now();
+        let (now_moved, nap) = shared.run(pass_and_tick);
+        if now_moved != 0 {
+            (moved, last_work) = (moved + now_moved, Instant::now());
+        } else if moved < STREAM || last_work.elapsed() > LINGER {
+            return Some(nap);
+        } else {
+            std::thread::yield_now();
+        }
+        while moved >= STREAM && now.elapsed() < BREATH {
+            std::hint::spin_loop();
+        }
+        if shared.closing.load(Ordering::SeqCst) || is_called() {
+            return None;
+        }
+    }
+}
+
 /// Asks Linux 6.12 and later for short time slices, which lets the thread interrupt a program that
 /// spins as soon as it is woken. It needs no privilege, and older kernels ignore it.
 #[allow(unsafe_code)]
-fn prefer_short_turns() {
+pub(crate) fn prefer_short_turns() {
     // SAFETY: both calls take a `sched_attr` of the stated size, and concern this thread only.
     unsafe {
         let mut attributes: libc::sched_attr = std::mem::zeroed();

@@ -1,6 +1,7 @@
 //! Connection management on a fabric, which stands for one host.
 //!
-//! Every address of this machine belongs to it, and no other address can be reached.
+//! On InfiniBand every address of this machine belongs to it, and no other can be reached. On Ethernet
+//! it has its RoCEv2 address and loopback, and all others are across the wire.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
@@ -11,20 +12,21 @@ use umlx5_cm::{
 };
 use umlx5_fabric::{Names, Note};
 use umlx5_hw::Qpn;
-use umlx5_hw::caps::PortContext;
+use umlx5_hw::caps::{Port, PortContext};
 use umlx5_wire::PathRecord;
 use umlx5_wire::ip::{PortSpace, ServiceId};
+use umlx5_wire::roce;
 
 use crate::SoftDevice;
 
-const MTU_4096: u8 = 5;
+const HOP_LIMIT: u8 = 64;
 const RATE_200_GBPS: u8 = 17;
 /// 17 ms, which with the card's delay has a queue pair wait about half a second for an answer.
 const PACKET_LIFE: u8 = 12;
 
 struct FabricHost {
     names: Names,
-    port: PortContext,
+    port: Port,
 }
 
 impl SoftDevice {
@@ -48,6 +50,29 @@ fn of_fabric(error: umlx5_fabric::Error) -> Error {
 }
 
 impl FabricHost {
+    /// The source address for `destination`, and the GID that leads there.
+    fn ethernet_route(&self, own: IpAddr, destination: Address) -> Option<(Address, [u8; 16])> {
+        let address = match destination {
+            Address::Ip(address) => address.to_canonical(),
+            Address::Gid(gid) => roce::address_of(gid.octets()),
+        };
+        let source = match destination {
+            Address::Ip(_) => Address::Ip(own),
+            Address::Gid(_) => Address::Gid(self.port.gid().into()),
+        };
+        if address.is_multicast() || address.is_unspecified() {
+            Some((source, self.port.gid()))
+        } else if self.owns(destination) {
+            Some((destination, self.port.gid()))
+        } else {
+            (address.is_ipv4() == own.is_ipv4()).then(|| (source, roce::gid_of(address)))
+        }
+    }
+
+    fn roce_address(&self) -> Option<IpAddr> {
+        self.port.is_ethernet().then(|| roce::address_of(self.port.gid()))
+    }
+
     /// The share of queue pair 1 of the manager in `seat`, and its port.
     fn whereabouts(&self, seat: Seat) -> Option<(Qpn, PortContext)> {
         let [qpn, lid, guid] = self.names.occupant(seat.0).ok()??.note();
@@ -128,12 +153,30 @@ impl Host for FabricHost {
 
     fn owns(&self, address: Address) -> bool {
         match address {
-            Address::Ip(address) => is_local(address.to_canonical()),
+            Address::Ip(address) => match (address.to_canonical(), self.roce_address()) {
+                // Other fabrics may have the rest of loopback.
+                (address, Some(own)) => {
+                    address == own || address.is_loopback() && !own.is_loopback()
+                }
+                (address, None) => is_local(address),
+            },
             Address::Gid(gid) => gid.is_loopback() || gid.octets() == self.port.gid(),
         }
     }
 
     fn route(&self, destination: Address, listener: Option<Seat>) -> Option<(Address, PathRecord)> {
+        let path = PathRecord::new()
+            .with_local_lid(self.port.lid())
+            .with_local_gid(self.port.gid())
+            .with_reversible(true)
+            .with_pkey(u16::MAX)
+            .with_mtu(self.port.mtu())
+            .with_rate(RATE_200_GBPS)
+            .with_packet_life(PACKET_LIFE);
+        if let Some(own) = self.roce_address() {
+            let (source, gid) = self.ethernet_route(own, destination)?;
+            return Some((source, path.with_remote_gid(gid).with_hop_limit(HOP_LIMIT)));
+        }
         let source = match destination {
             Address::Ip(group) if group.is_multicast() || group.is_unspecified() => {
                 Address::Ip(if group.is_ipv4() {
@@ -148,21 +191,12 @@ impl Host for FabricHost {
             _ => self.owns(destination).then_some(destination)?,
         };
         let far = listener.and_then(|seat| self.whereabouts(seat));
-        let far = far.map_or(self.port, |(_, port)| port);
-        let path = PathRecord::new()
-            .with_local_lid(self.port.lid())
-            .with_local_gid(self.port.gid())
-            .with_remote_lid(far.lid())
-            .with_remote_gid(far.gid())
-            .with_reversible(true)
-            .with_pkey(u16::MAX)
-            .with_mtu(MTU_4096)
-            .with_rate(RATE_200_GBPS)
-            .with_packet_life(PACKET_LIFE);
-        Some((source, path))
+        let far = far.map_or(*self.port, |(_, port)| port);
+        Some((source, path.with_remote_lid(far.lid()).with_remote_gid(far.link_local_gid())))
     }
 
-    fn watch(&self, _: &PathRecord, seat: Seat) -> Option<Watch> {
+    fn watch(&self, path: &PathRecord, seat: Seat) -> Option<Watch> {
+        (!path.is_ethernet() || path.remote_gid() == self.port.gid()).then_some(())?;
         let occupant = self.names.occupant(seat.0).ok()?;
         Some(Box::new(move || occupant.as_ref().is_none_or(|occupant| occupant.is_gone())))
     }

@@ -38,6 +38,8 @@ pub(crate) struct Objects {
     pub(crate) paged: FxHashMap<Mkey, usize>,
     pub(crate) device_memory: Slab<Arc<DeviceMemory>>,
     pub(crate) cqs: FxHashMap<u32, UserCq>,
+    /// Address handles. All that is kept of one is its domain.
+    pub(crate) addresses: Slab<Arc<Pd>>,
     pub(crate) pds: FxHashMap<u32, Arc<Pd>>,
     pub(crate) pages: Slab<Arc<DoorbellPage>>,
 }

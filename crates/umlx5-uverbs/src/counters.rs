@@ -16,19 +16,19 @@ pub(crate) const WORD: u64 = 4;
 
 type Reading = fn(&Counts) -> u64;
 
-const TRAFFIC: [(&str, Reading); 4] = [
+const TRAFFIC: [(&str, Reading); 5] = [
     ("port_xmit_data", |counts| counts.sent_bytes / WORD),
     ("port_rcv_data", |counts| counts.received_bytes / WORD),
     ("port_xmit_packets", |counts| counts.sent_packets),
     ("port_rcv_packets", |counts| counts.received_packets),
+    ("port_rcv_errors", |counts| counts.dropped_packets),
 ];
 
-/// What cannot happen on a link through memory.
-const LINK_FAULTS: [&str; 13] = [
+/// What cannot happen to a software port.
+const LINK_FAULTS: [&str; 12] = [
     "symbol_error",
     "link_error_recovery",
     "link_downed",
-    "port_rcv_errors",
     "port_rcv_remote_physical_errors",
     "port_rcv_switch_relay_errors",
     "port_xmit_discards",

@@ -3,7 +3,8 @@
 //! They are the facts that sysfs shows. The fabric has no subnet manager, so nothing can be set.
 
 use umlx5_fabric::{Counts, Fabric};
-use umlx5_nic::model::{self, Choice};
+use umlx5_hw::caps::Port;
+use umlx5_nic::model::Choice;
 use umlx5_wire::mad::{self, Header};
 use umlx5_wire::port::*;
 use zerocopy::{FromBytes, IntoBytes};
@@ -27,7 +28,9 @@ pub(crate) fn respond(
     let is_current =
         (query.base_version(), query.class_version()) == (mad::BASE_VERSION, CLASS_VERSION);
     let answer = match (class, Method(query.method())) {
-        (Class::SUBN_LID_ROUTED | Class::SUBN_DIRECTED_ROUTE, Method::GET) if is_current => {
+        (Class::SUBN_LID_ROUTED | Class::SUBN_DIRECTED_ROUTE, Method::GET)
+            if is_current && !choice.is_ethernet() =>
+        {
             subnet(choice, card, Subnet(query.attribute()), query.modifier())
         }
         (Class::PERF_MGMT, Method::GET) if is_current => {
@@ -54,7 +57,7 @@ pub(crate) fn respond(
 fn subnet(choice: &Choice, card: u8, attribute: Subnet, modifier: u32) -> Result<Vec<u8>, Status> {
     const CHANNEL_ADAPTER: u8 = 1;
     const SIZE: usize = 64;
-    let port = model::port(card);
+    let port = choice.capabilities().port(card);
     // The low bits name a block of a table, or a port. A channel adapter ignores the others.
     let mut bytes = match (attribute, modifier & 0xffff) {
         (Subnet::NODE_DESC, _) => sysfs::NODE_DESCRIPTION.into(),
@@ -72,7 +75,7 @@ fn subnet(choice: &Choice, card: u8, attribute: Subnet, modifier: u32) -> Result
             .with_vendor_id(sysfs::IEEE_VENDOR)
             .as_bytes()
             .to_vec(),
-        (Subnet::PORT_INFO, 0 | 1) => port_info(card).as_bytes().to_vec(),
+        (Subnet::PORT_INFO, 0 | 1) => port_info(&port).as_bytes().to_vec(),
         (Subnet::GUID_INFO, 0) => port.port_guid().to_be_bytes().into(),
         (Subnet::PKEY_TABLE, 0) => sysfs::PARTITION_KEY.to_be_bytes().into(),
         (Subnet::PORT_INFO | Subnet::GUID_INFO | Subnet::PKEY_TABLE, _) => {
@@ -84,18 +87,18 @@ fn subnet(choice: &Choice, card: u8, attribute: Subnet, modifier: u32) -> Result
     Ok(bytes)
 }
 
-fn port_info(card: u8) -> PortInfo {
+fn port_info(port: &Port) -> PortInfo {
     const POLLING: u8 = 2;
     /// Each speed is a bit. A port has all those below its own, and the extended ones come after QDR.
     const QDR: u8 = 4;
     const HDR: u8 = 4;
     const HAS_HDR: u16 = 1 << 5;
-    let (port, up_to) = (model::port(card), |highest: u8| 2 * highest - 1);
+    let up_to = |highest: u8| 2 * highest - 1;
     PortInfo::new()
         .with_gid_prefix(u64::from_be_bytes(std::array::from_fn(|at| port.gid()[at])))
         .with_lid(port.lid())
         .with_sm_lid(port.sm_lid())
-        .with_cap_mask(sysfs::PORT_CAPABILITIES)
+        .with_cap_mask(sysfs::port_capabilities(port))
         .with_cap_mask2(HAS_HDR)
         .with_local_port_num(PORT)
         .with_state(port.state())

@@ -113,7 +113,7 @@ pub(crate) fn install(fd: RawFd, open: Open) -> Result<(), Errno> {
     let process = current_or_new()?;
     let slot = process.slot(fd).ok_or(Errno::MFILE)?;
     if let Open::Device(context) = &open {
-        protect(context.card.descriptor())?;
+        context.card.descriptors().iter().try_for_each(protect)?;
     }
     process.highest.fetch_max(fd.cast_unsigned(), Ordering::Relaxed);
     process.replace(slot, Some(open));

@@ -7,7 +7,8 @@ use std::path::Path;
 use std::{fs, io};
 
 use umlx5_fabric::Fabric;
-use umlx5_nic::model::{self, Choice};
+use umlx5_hw::caps::Port;
+use umlx5_nic::model::Choice;
 
 use crate::counters;
 pub use crate::counters::{Counter, is_counter};
@@ -18,11 +19,9 @@ const PCI_VENDOR: u16 = 0x15b3;
 /// A domain that no machine has, so that nothing real is mistaken for a card.
 const PCI_BUS: &str = "75f5:00";
 pub(crate) const NODE_DESCRIPTION: &str = "umlx5 software ConnectX";
-/// The port has a system image GUID, extended speeds, and a second mask that says which.
-pub(crate) const PORT_CAPABILITIES: u32 = 1 << 11 | 1 << 14 | 1 << 15;
 /// Full membership of the default partition.
 pub(crate) const PARTITION_KEY: u16 = 0xffff;
-/// Any local address reaches a card, and every host has this interface.
+/// On InfiniBand any local address reaches a card, and every host has this interface.
 const INTERFACE: &str = "lo";
 /// As in sysfs, so that a write is refused and not lost.
 pub(crate) const READ_ONLY: u32 = 0o444;
@@ -60,6 +59,14 @@ pub(crate) struct Rate {
 }
 
 pub(crate) const RATE: Rate = Rate { width: 2, speed: 64, text: "200 Gb/sec (4X HDR)" };
+
+pub(crate) fn port_capabilities(port: &Port) -> u32 {
+    /// A system image GUID, extended speeds, and a second mask that says which.
+    const INFINIBAND: u32 = 1 << 11 | 1 << 14 | 1 << 15;
+    /// Connection management, and GIDs that are IP addresses.
+    const ETHERNET: u32 = 1 << 16 | 1 << 26;
+    if port.is_ethernet() { ETHERNET } else { INFINIBAND }
+}
 
 pub(crate) fn device_number() -> u64 {
     rustix::fs::makedev(DEVICE_FILE.1, DEVICE_FILE.2)
@@ -112,11 +119,15 @@ fn write_sys(root: &Path, choice: &Choice) -> io::Result<()> {
 }
 
 fn write_card(root: &Path, choice: &Choice, card: u8) -> io::Result<()> {
-    let (host, port) = (choice.capabilities().host, model::port(card));
+    let interface = choice.interface().map_err(io::Error::other)?;
+    let caps = choice.capabilities().on(interface.as_ref());
+    let (host, port) = (caps.host, caps.port(card));
+    let interface = interface.as_ref().map_or(INTERFACE, |interface| &interface.name);
     let (name, slot) = (format!("{DEVICE_PREFIX}{card}"), format!("{PCI_BUS}:{card:02x}.0"));
     let address = format!("devices/pci{PCI_BUS}/{slot}");
     let pci = root.join(&address);
     write_pci(&pci, &slot, host.pci_device_id())?;
+    link(&pci.join("net").join(interface), &format!("/sys/class/net/{interface}"))?;
     link(&root.join("bus/pci/devices").join(&slot), &format!("../../../{address}"))?;
     link(&root.join("bus/pci/drivers/mlx5_core").join(&slot), &format!("../../../../{address}"))?;
 
@@ -155,7 +166,7 @@ fn write_card(root: &Path, choice: &Choice, card: u8) -> io::Result<()> {
         ("uevent", format!("NAME={name}")),
     ];
     write(&device, node)?;
-    write_port(&device.join("ports/1"), card)
+    write_port(&device.join("ports/1"), &port, interface)
 }
 
 fn write_pci(directory: &Path, slot: &str, id: u16) -> io::Result<()> {
@@ -178,26 +189,27 @@ fn write_pci(directory: &Path, slot: &str, id: u16) -> io::Result<()> {
     write(directory, files)?;
     link(&directory.join("local_cpulist"), "/sys/devices/system/cpu/online")?;
     link(&directory.join("driver"), "../../../bus/pci/drivers/mlx5_core")?;
-    link(&directory.join("subsystem"), "../../../bus/pci")?;
-    link(&directory.join("net").join(INTERFACE), &format!("/sys/class/net/{INTERFACE}"))
+    link(&directory.join("subsystem"), "../../../bus/pci")
 }
 
-fn write_port(directory: &Path, card: u8) -> io::Result<()> {
-    let port = model::port(card);
+fn write_port(directory: &Path, port: &Port, interface: &str) -> io::Result<()> {
+    let either = |infiniband: &str, ethernet: &str| {
+        if port.is_ethernet() { ethernet } else { infiniband }.to_owned()
+    };
     let files = [
         ("state", format!("{}: ACTIVE", port.state())),
         ("phys_state", format!("{}: LinkUp", port.physical_state())),
-        ("link_layer", "InfiniBand".to_owned()),
+        ("link_layer", either("InfiniBand", "Ethernet")),
         ("rate", RATE.text.to_owned()),
-        ("cap_mask", format!("{PORT_CAPABILITIES:#010x}")),
+        ("cap_mask", format!("{:#010x}", port_capabilities(port))),
         ("lid", format!("{:#x}", port.lid())),
         ("lid_mask_count", "0".to_owned()),
         ("sm_lid", format!("{:#x}", port.sm_lid())),
         ("sm_sl", "0".to_owned()),
-        ("has_smi", "1".to_owned()),
+        ("has_smi", either("1", "0")),
         ("gids/0", colons(&port.gid())),
-        ("gid_attrs/types/0", "IB/RoCE v1".to_owned()),
-        ("gid_attrs/ndevs/0", INTERFACE.to_owned()),
+        ("gid_attrs/types/0", either("IB/RoCE v1", "RoCE v2")),
+        ("gid_attrs/ndevs/0", interface.to_owned()),
         ("pkeys/0", format!("{PARTITION_KEY:#x}")),
     ];
     write(directory, files)?;

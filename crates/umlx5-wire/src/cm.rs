@@ -232,6 +232,22 @@ pub struct Datagram {
     pub message: Message,
 }
 
+impl Message {
+    /// The ID of the end that it is for, unless it asks for a new one.
+    pub fn addressee(&self) -> Option<CommId> {
+        Some(match self {
+            Self::Request(_) | Self::Lookup(_) => return None,
+            Self::Reject(reject) => reject.remote_id(),
+            Self::Receipt(receipt) => receipt.remote_id(),
+            Self::Reply(reply) => reply.remote_id(),
+            Self::Ready(ready) => ready.remote_id(),
+            Self::Disconnect(disconnect) => disconnect.remote_id(),
+            Self::Disconnected(disconnected) => disconnected.remote_id(),
+            Self::Answer(answer) => answer.request_id(),
+        })
+    }
+}
+
 impl Datagram {
     /// One with no vendor's options.
     pub fn new(transaction: u64, message: impl Into<Message>) -> Self {

@@ -23,6 +23,11 @@ umlx5_hw::layout! {
 }
 
 impl PathRecord {
+    /// Whether it is on Ethernet, where a port has no LID.
+    pub fn is_ethernet(&self) -> bool {
+        self.local_lid() == 0
+    }
+
     /// The way back.
     #[must_use]
     pub fn reversed(self) -> Self {

@@ -170,7 +170,8 @@ impl Device {
     /// The present state of its port.
     pub fn port(&self) -> Result<Port> {
         const ACTIVE: u8 = 4;
-        let (port, mtu) = (self.driver.query_port(PORT)?, umlx5_hw::qp::MTU);
+        let port = self.driver.query_port(PORT)?;
+        let mtu = 128 << port.mtu();
         Ok(Port { active: port.state() == ACTIVE, lid: port.lid(), gid: port.gid(), mtu })
     }
 

@@ -3,6 +3,7 @@
 //! Nothing else in this crate knows which card it runs on. The causes are for tests and diagnosis: they
 //! follow the card's checks, and any release may add to them.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,6 +25,7 @@ pub struct DeviceOptions {
     card: Option<String>,
     capabilities: Vec<(String, u32)>,
     devices: Option<u8>,
+    roce: Option<IpAddr>,
     device: u8,
     profile: Option<Profile>,
 }
@@ -53,6 +55,12 @@ impl DeviceOptions {
         Self { devices: Some(count), ..self }
     }
 
+    /// Makes the link Ethernet, with RoCEv2 on this address of the machine, which opens UDP port 4791
+    /// there. RoCEv2 has no authentication: any host that reaches the address can ask to connect.
+    pub fn roce(self, address: IpAddr) -> Self {
+        Self { roce: Some(address), ..self }
+    }
+
     /// Picks which of the fabric's cards to open: 1 is `mlx5_1`. The default is 0.
     pub fn device(self, number: u8) -> Self {
         Self { device: number, ..self }
@@ -76,11 +84,15 @@ impl DeviceOptions {
             choice.set(name, &value.to_string())?;
         }
         self.devices.iter().try_for_each(|count| choice.set_devices(&count.to_string()))?;
+        self.roce.iter().try_for_each(|address| choice.set_roce(&address.to_string()))?;
+        choice.interface()?;
         let profile = self.profile.map_or_else(umlx5_soft::profile_from_environment, Ok)?;
         let inherited = std::env::var_os(FABRIC_VAR).filter(|directory| !directory.is_empty());
         let directory = self.fabric.clone().or(inherited.map(PathBuf::from));
-        let any_card =
-            self.card.is_none() && self.capabilities.is_empty() && self.devices.is_none();
+        let any_card = self.card.is_none()
+            && self.capabilities.is_empty()
+            && self.devices.is_none()
+            && self.roce.is_none();
         let fabric = match directory.as_deref().filter(|_| any_card).map(Fabric::join) {
             Some(Ok(existing)) => existing,
             _ => Fabric::open(directory.as_deref(), &choice.settings())?,

@@ -99,14 +99,15 @@ pub(super) fn transport_of(request: &Request) -> Option<Transport> {
 
 /// The way back to the sender of `request`, which came by the reverse of `back`.
 pub(super) fn path_of(request: &Request, back: &PathRecord) -> PathRecord {
-    let lid = |named, seen| if named == PERMISSIVE_LID { seen } else { named };
+    let lid =
+        |named, seen| if named == PERMISSIVE_LID || back.is_ethernet() { seen } else { named };
     PathRecord::new()
         .with_remote_lid(lid(request.local_lid(), back.remote_lid()))
         .with_local_lid(lid(request.remote_lid(), back.local_lid()))
         .with_remote_gid(request.local_gid())
         .with_local_gid(request.remote_gid())
         .with_flow_label(request.flow_label())
-        .with_hop_limit(request.hop_limit())
+        .with_hop_limit(request.hop_limit().max(back.is_ethernet().into()))
         .with_traffic_class(request.traffic_class())
         .with_reversible(true)
         .with_pkey(request.pkey())

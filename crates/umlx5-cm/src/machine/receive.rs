@@ -20,6 +20,11 @@ const MTUS: std::ops::RangeInclusive<u8> = 1..=5;
 impl Machine {
     /// Takes a datagram, whose sender is at the end of `back`. One that fits no state is dropped.
     pub fn receive(&mut self, now: Instant, back: &PathRecord, datagram: &Datagram) {
+        if back.is_ethernet()
+            && self.proper_sender(datagram).is_some_and(|gid| gid != back.remote_gid())
+        {
+            return;
+        }
         match datagram.message {
             Message::Request(request) => self.on_request(now, back, datagram, &request),
             Message::Lookup(lookup) => self.on_lookup(now, back, datagram.transaction, &lookup),
@@ -28,11 +33,7 @@ impl Machine {
                 self.on_disconnect(now, back, datagram.transaction, &disconnect);
             }
             Message::Reject(reject) => {
-                let withdrawn = format::guid_of(&reject).and_then(|guid| {
-                    self.origins.get(&Origin::Request { guid, id: reject.local_id() })
-                });
-                let id = withdrawn.copied().unwrap_or(reject.remote_id());
-                self.turn(now, id, |turn| turn.on_reject(reject));
+                self.turn(now, self.rejected(&reject), |turn| turn.on_reject(reject));
             }
             Message::Receipt(receipt) => {
                 self.turn(now, receipt.remote_id(), |turn| turn.on_receipt(&receipt));
@@ -47,6 +48,21 @@ impl Machine {
                 self.turn(now, answer.request_id(), |turn| turn.on_answer(answer));
             }
         }
+    }
+
+    /// The GID that a datagram must come from, since any host can send one that names another.
+    fn proper_sender(&self, datagram: &Datagram) -> Option<[u8; 16]> {
+        let id = match datagram.message {
+            Message::Request(request) => return Some(request.local_gid()),
+            Message::Reject(reject) => self.rejected(&reject),
+            _ => datagram.message.addressee()?,
+        };
+        Some(self.ends.get(&id)?.terms.path.remote_gid())
+    }
+
+    fn rejected(&self, reject: &Reject) -> CommId {
+        let origin = |guid| self.origins.get(&Origin::Request { guid, id: reject.local_id() });
+        format::guid_of(reject).and_then(origin).copied().unwrap_or(reject.remote_id())
     }
 
     /// Runs `work` on the end `id` if its peer is `remote_id`, and returns whether it is.
@@ -110,7 +126,11 @@ impl Machine {
         };
         if transport.is_none() {
             self.refuse(now, id, Reason::INVALID_TRANSPORT_TYPE);
-        } else if !MTUS.contains(&path.mtu()) {
+        } else if !MTUS.contains(&path.mtu())
+            || back.is_ethernet()
+                && path.mtu() > back.mtu()
+                && back.remote_gid() != back.local_gid()
+        {
             self.refuse(now, id, Reason::INVALID_MTU);
         } else if !self.tie(now, id, (remote_guid, offer.qpn)) {
             self.refuse(now, id, Reason::STALE_CONNECTION);

@@ -99,7 +99,11 @@ impl Incoming {
         let (Arrival { path, transport, mut offer, .. }, port) = (arrival, listener.endpoint.port);
         let is_ip = matches!(listener.endpoint.address, Address::Ip(_));
         let (source, destination) = match introduction(&offer.private_data).filter(|_| is_ip) {
-            Some((peer, own)) => {
+            Some((mut peer, own)) => {
+                // What another host says of its own address is not to be trusted.
+                if path.is_ethernet() && path.remote_gid() != path.local_gid() {
+                    peer.set_ip(umlx5_wire::roce::address_of(path.remote_gid()));
+                }
                 offer.private_data.drain(..size_of::<IpHeader>());
                 (Endpoint { address: Address::Ip(own), port }, peer.into())
             }

@@ -19,6 +19,7 @@ use umlx5_hw::{Dma, Qpn};
 use umlx5_wire::PathRecord;
 use umlx5_wire::cm::Datagram;
 use umlx5_wire::mad::{self, GENERAL_QKEY};
+use umlx5_wire::roce;
 use zerocopy::IntoBytes;
 
 use crate::terms::PORT;
@@ -119,7 +120,7 @@ impl Mailbox {
             buffers,
             queued: VecDeque::new(),
             in_flight: 0,
-            home: home.with_pkey(u16::MAX).with_reversible(true),
+            home: home.with_mtu(port.mtu()).with_pkey(u16::MAX).with_reversible(true),
             cq,
             reader,
             device: device.clone(),
@@ -206,8 +207,11 @@ impl Mailbox {
             self.home.with_remote_lid(cqe.source_lid()).with_service_level(cqe.service_level());
         if cqe.global() {
             let grh: Grh = buffer.read(0);
-            back = back.with_remote_gid(grh.source()).with_hop_limit(u8::MAX);
-            back = back.with_traffic_class(grh.traffic_class()).with_flow_label(grh.flow_label());
+            back = back.with_remote_gid(roce::gids_of(&grh)[0]).with_hop_limit(u8::MAX);
+            if grh.version() == 6 {
+                back =
+                    back.with_traffic_class(grh.traffic_class()).with_flow_label(grh.flow_label());
+            }
         }
         Some((back, Datagram::parse(&buffer.read::<[u8; mad::SIZE]>(size_of::<Grh>())).ok()?))
     }

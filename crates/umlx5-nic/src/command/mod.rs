@@ -205,7 +205,7 @@ impl Engine {
             GENERAL_PAGE => self.core.caps.general.as_bytes(),
             HOST_PAGE => self.core.caps.host.as_bytes(),
             // Each of the other pages that ConnectX has says that the card does none of it.
-            ..=LAST_PAGE => &[],
+            page if page <= LAST_PAGE => &[],
             _ => return Err(Refusal::Unsupported("this page of capabilities")),
         };
         // As with the firmware, a short answer gets as much of the page as it holds.

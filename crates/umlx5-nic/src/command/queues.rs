@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use umlx5_fabric::Roster;
 use umlx5_hw::command::{CreateCqIn, ModifyCqIn, QpIn, QueryQpOut};
 use umlx5_hw::cq::{CqContext, Cqe};
 use umlx5_hw::qp::{QpState, RECORD_SIZE, ReceiveKind, Service};
@@ -130,11 +131,19 @@ impl Engine {
         if let Some(srq) = srq {
             self.find_srq(srq)?.users += 1;
         }
+        if context.service() == Service::QP1 {
+            self.set_management(Some(qpn));
+        }
         // The driver always says when it has posted.
         if context.service() != Service::REG_UMR {
             self.watch.add(qpn);
         }
         Ok(qpn)
+    }
+
+    fn set_management(&mut self, share: Option<Qpn>) {
+        self.management = share;
+        self.core.member.commons().enrol(Roster::Management, share.is_some());
     }
 
     pub(super) fn find_qp(&mut self, number: u32) -> Result<&mut Qp, Refusal> {
@@ -151,6 +160,7 @@ impl Engine {
             self.find_srq(srq)?.users -= 1;
         }
         self.halt(Qpn(number), QpState::RESET);
+        self.set_management(self.management.filter(|share| share.0 != number));
         self.watch.remove(Qpn(number));
         self.qps.remove(number);
         cqs.into_iter().for_each(|cq| *self.core.reports.users(cq) -= 1);

@@ -1,10 +1,12 @@
 //! The commands on what queue pairs share: receive queues, multicast groups and device memory.
 
+use umlx5_fabric::Roster;
 use umlx5_hw::command::{
     AllocateMemoryIn, AllocateMemoryOut, ArmSrqIn, FreeMemoryIn, GroupIn, SrqBox,
 };
 use umlx5_hw::qp::Service;
 use umlx5_hw::{PAGE_SHIFT, Qpn};
+use umlx5_wire::roce::address_of;
 use zerocopy::IntoBytes;
 
 use super::queues::{record, ring};
@@ -66,14 +68,17 @@ impl Engine {
             self.find_qp(qpn.0)?.context.service() != Service::UD,
             "multicast on this transport",
         )?;
-        unless(gid[0] != 0xff, "a group whose GID is not a multicast one")?;
+        unless(
+            gid[0] != 0xff && !(caps.ethernet() && address_of(gid).is_multicast()),
+            "a group whose GID is not a multicast one",
+        )?;
         match self.groups.get(&gid) {
             Some(members) if members.contains(&qpn) => return Ok(()),
             Some(members) => at_most("the group's size", members.len() + 1, caps.max_qp_mcg())?,
             None => one_more("multicast groups", self.groups.len(), caps.log_max_mcg())?,
         }
         self.groups.entry(gid).or_default().push(qpn);
-        self.core.member.commons().set_listening(true);
+        self.core.member.commons().enrol(Roster::Multicast, true);
         Ok(())
     }
 
@@ -91,7 +96,7 @@ impl Engine {
             members.retain(|&member| member != qpn || !leaves(gid));
             !members.is_empty()
         });
-        self.core.member.commons().set_listening(!self.groups.is_empty());
+        self.core.member.commons().enrol(Roster::Multicast, !self.groups.is_empty());
     }
 
     /// An address in device memory is a process address too.

@@ -1,15 +1,13 @@
 //! The commands that change a queue pair's state and settings.
 
 use umlx5_hw::Qpn;
+use umlx5_hw::caps::Port;
 use umlx5_hw::command::{Command, QpIn};
 use umlx5_hw::qp::{Optional, QpContext, QpState, Service};
 
 use super::{Refusal, at_most, parse, unless};
 use crate::engine::Engine;
-use crate::transport::QpNotice;
-
-/// `QpContext::mtu` for 256 and for 4096 bytes.
-const MTUS: std::ops::RangeInclusive<u8> = 1..=5;
+use crate::transport::{QpNotice, Remote};
 
 impl Engine {
     pub(super) fn stop_qp(&mut self, number: u32, state: QpState) -> Result<(), Refusal> {
@@ -34,11 +32,18 @@ impl Engine {
         let context =
             changed(old, request).with_state(if draining { QpState::DRAINING } else { state });
         self.check_settings(&context)?;
+        let far = self.leads_far(&context);
+        let moves =
+            old.state() != QpState::INIT && old.path().remote_gid() != context.path().remote_gid();
+        unless(moves && (far || self.leads_far(&old)), "moving a connection to another host")?;
 
         self.hide(qpn);
         let attempt = self.next_attempt();
         let qp = self.find_qp(qpn.0)?;
         qp.context = context;
+        if far && request.command() == Command::INIT2RTR_QP {
+            qp.remote = Some(Box::new(Remote::new(&context)));
+        }
         match request.command() {
             Command::INIT2RTR_QP => qp.receive.state.sequence = context.receive_psn(),
             Command::RTR2RTS_QP => {
@@ -51,12 +56,21 @@ impl Engine {
             _ => {}
         }
         if state != QpState::INIT
+            && !far
             && matches!(context.service(), Service::RC | Service::UC | Service::XRC)
         {
             self.qps.post(qpn.0, QpNotice::of(&context).encode());
         }
         self.run_send_queue(qpn);
         Ok(())
+    }
+
+    /// Whether a queue pair is connected to one across the wire.
+    fn leads_far(&self, context: &QpContext) -> bool {
+        let connected = matches!(context.service(), Service::RC | Service::UC | Service::XRC);
+        connected
+            && context.state() != QpState::INIT
+            && self.core.is_far(context.path().remote_gid())
     }
 
     fn check_settings(&self, context: &QpContext) -> Result<(), Refusal> {
@@ -70,7 +84,14 @@ impl Engine {
             return Ok(());
         }
         at_most("log_msg_max", context.log_max_message(), caps.log_max_msg())?;
-        unless(!MTUS.contains(&context.mtu()), "this path MTU")?;
+        unless(!(1..=Port::MAX_MTU).contains(&context.mtu()), "this path MTU")?;
+        if caps.ethernet() && !context.service().is_datagram() {
+            unless(!path.global(), "a path with no GID on Ethernet")?;
+        }
+        if self.leads_far(context) {
+            unless(context.service() == Service::XRC, "XRC between hosts")?;
+            at_most("the code of the path MTU", context.mtu(), self.core.port.mtu())?;
+        }
         at_most(
             "the source GID index",
             if path.global() { path.source_gid_index() } else { 0 },

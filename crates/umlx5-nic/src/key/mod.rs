@@ -70,6 +70,10 @@ impl Keys {
         }
     }
 
+    pub(crate) fn scatter(&mut self) {
+        self.board.scatter();
+    }
+
     pub(crate) fn count(&self) -> usize {
         self.board.count()
     }

@@ -5,4 +5,4 @@ mod maps;
 mod pieces;
 
 pub(crate) use maps::Maps;
-pub(crate) use pieces::{Care, Piece, Pieces, read_payload};
+pub(crate) use pieces::{Care, Piece, Pieces, payload_of, read_payload};

@@ -88,10 +88,25 @@ impl Pieces {
         Ok(())
     }
 
-    /// Copies the pieces into `bytes`, which is as long as they are.
-    pub(crate) fn read(&self, mut bytes: &mut [u8]) -> Result<(), Inaccessible> {
+    /// Fills `bytes` from the pieces.
+    #[inline]
+    pub(crate) fn read(&self, bytes: &mut [u8]) -> Result<(), Inaccessible> {
+        self.read_from(0, bytes)
+    }
+
+    /// Fills `bytes` from the pieces, less their first `skip` bytes.
+    #[inline]
+    pub(crate) fn read_from(
+        &self,
+        mut skip: usize,
+        mut bytes: &mut [u8],
+    ) -> Result<(), Inaccessible> {
         for piece in &self.0 {
-            let part = bytes.split_off_mut(..piece.length).expect("as long as the pieces");
+            let skipped = skip.min(piece.length);
+            let length = bytes.len().min(piece.length - skipped);
+            let piece = Piece { address: piece.address + skipped, length, ..*piece };
+            let part = bytes.split_off_mut(..length).expect("no longer than the rest");
+            skip -= skipped;
             let target = part.as_mut_ptr();
             // SAFETY: a plain piece is readable, and `part` is as long.
             unsafe {
@@ -150,9 +165,14 @@ impl Pieces {
         let mut old = [0; 8];
         self.read(&mut old)?;
         let new = change(u64::from_ne_bytes(old)).to_ne_bytes();
-        let payload = Payload { address: new.as_ptr().expose_provenance(), length: new.len() };
-        self.write(payload).map(|()| u64::from_ne_bytes(old))
+        self.write(payload_of(&new)).map(|()| u64::from_ne_bytes(old))
     }
+}
+
+/// Bytes of the card's own, as if a packet carried them.
+#[inline]
+pub(crate) fn payload_of(bytes: &[u8]) -> Payload {
+    Payload { address: bytes.as_ptr().expose_provenance(), length: bytes.len() }
 }
 
 /// The `T` that a packet carries, if it carries just that.

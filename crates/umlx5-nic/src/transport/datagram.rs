@@ -4,12 +4,15 @@
 //! here the receiver may merely have lost its processor. So a full link holds the sender up, and a
 //! missing buffer the link, for a short while first.
 
-use umlx5_fabric::{Arrival, Direction, Payload};
+use std::net::SocketAddr;
+
+use umlx5_fabric::{Arrival, Direction, Payload, Roster};
 use umlx5_hw::cq::CqeKind;
 use umlx5_hw::mkey::Rights;
-use umlx5_hw::qp::{MTU, Service};
+use umlx5_hw::qp::Service;
 use umlx5_hw::wqe::{AddressVector, Grh, Opcode, SendFlags};
 use umlx5_hw::{Mkey, Qpn};
+use umlx5_wire::roce::{self, Envelope};
 use zerocopy::IntoBytes;
 
 use super::packet::{Packet, Verdict};
@@ -17,16 +20,16 @@ use super::paging::Side;
 use super::replies::Sent;
 use super::requester::{Requester, Step, Stop};
 use super::wqe::Wqe;
+use crate::Fault;
 use crate::engine::Engine;
 use crate::memory::{Piece, Pieces, read_payload};
 use crate::qp::Blame;
-use crate::{Fault, model};
 
 /// In a work request, a Q_Key with this bit stands for the queue pair's own.
 const OWN_QKEY: u32 = 1 << 31;
 const FIRST_MULTICAST_LID: u16 = 0xc000;
 /// In a datagram's `address`, beside its service level: its payload starts with a [`Grh`].
-const GLOBAL: usize = 1 << 8;
+pub(super) const GLOBAL: usize = 1 << 8;
 
 /// Picks the share of queue pair 1 that gets a management datagram for the port with this LID.
 pub type Steering = Box<dyn Fn(u16, &[u8]) -> Option<Qpn> + Send + Sync>;
@@ -34,50 +37,91 @@ pub type Steering = Box<dyn Fn(u16, &[u8]) -> Option<Qpn> + Send + Sync>;
 impl Requester<'_> {
     #[inline]
     pub(super) fn send_datagram(&mut self, wqe: &Wqe<'_>, pieces: &mut Pieces) -> Step {
-        let (message, address) = (wqe.message()?, wqe.address_vector()?);
-        if message.length > MTU {
-            return Err(Fault::TooLong { length: message.length, limit: MTU });
+        let (message, address, port) = (wqe.message()?, wqe.address_vector()?, &self.core.port);
+        let (length, limit) = (message.length, 128 << port.mtu());
+        if length > limit {
+            return Err(Fault::TooLong { length, limit });
         }
         let access = self.qp.access(Rights::LOCAL_READ);
-        message.local.locate(0, message.length, &self.core.keys, access, pieces)?;
+        message.local.locate(0, length, &self.core.keys, access, pieces)?;
         let is_management = self.qp.context.service() == Service::QP1;
         let own_qkey = address.qkey() & OWN_QKEY != 0;
+        // Ethernet has no other kind of address, so software does not say.
+        let gid = (address.global() || port.is_ethernet()).then(|| address.remote_gid());
         let packet = Packet {
             opcode: wqe.control.opcode(),
             service: Service::UD,
+            first: true,
             solicited: wqe.control.flags().contains(SendFlags::SOLICITED),
-            to: match address.qpn() {
-                Qpn::MANAGEMENT => self.steer(&address, pieces)?,
-                qpn => qpn,
-            },
+            to: address.qpn(),
             from: if is_management { Qpn::MANAGEMENT } else { self.qp.number },
-            remaining: message.length,
+            remaining: length,
+            length,
             immediate: wqe.control.immediate(),
             key: Mkey(if own_qkey { self.qp.context.qkey() } else { address.qkey() }),
-            address: usize::from(address.service_level())
-                | if address.global() { GLOBAL } else { 0 },
+            address: usize::from(address.service_level()) | if gid.is_some() { GLOBAL } else { 0 },
             ..Packet::default()
         };
-        let grh;
-        if address.global() {
-            grh = Grh::for_datagram(&address, self.core.port.gid(), packet.opcode, message.length);
-            pieces.prepend(Piece::of(grh.as_bytes()));
-        }
-        let stop = if address.remote_lid() >= FIRST_MULTICAST_LID {
-            let wanted = address.global() && packet.to == Qpn::ANY;
-            let listeners =
-                if wanted { self.neighbours.listeners(&self.core.member)? } else { Vec::new() };
-            self.send_to(&listeners, packet, pieces)?
-        } else {
-            let gid = address.global().then(|| address.remote_gid());
-            let index =
-                self.neighbours.owner(self.qp, self.core, packet.to, address.remote_lid(), gid)?;
-            self.send_to(index.as_slice(), packet, pieces)?
+        let stop = match gid {
+            Some(gid) if self.core.is_far(gid) => self.emit_datagram(&address, &packet, pieces)?,
+            _ => self.send_nearby(&address, gid, packet, pieces)?,
         };
         if stop.is_none() {
-            self.finish_here(wqe, message.length);
+            if self.core.capture.is_some() && !gid.is_some_and(|gid| self.core.is_far(gid)) {
+                message.local.locate(0, length, &self.core.keys, access, pieces)?;
+                let card = address.remote_lid().wrapping_sub(1).to_le_bytes()[0];
+                self.core.mirror_request(self.qp, card, &packet, &[], pieces);
+            }
+            self.finish_here(wqe, length);
         }
         Ok(stop)
+    }
+
+    /// Sends a datagram within the fabric.
+    #[inline(always)]
+    fn send_nearby(
+        &mut self,
+        address: &AddressVector,
+        gid: Option<[u8; 16]>,
+        mut packet: Packet,
+        pieces: &mut Pieces,
+    ) -> Step {
+        if packet.to == Qpn::MANAGEMENT {
+            packet.to = self.steer(address, pieces)?;
+        }
+        let (grh, mut to_group) =
+            (gid.map(|_| self.grh(address, &packet)), address.remote_lid() >= FIRST_MULTICAST_LID);
+        if let Some(grh) = &grh {
+            pieces.prepend(Piece::of(grh.as_bytes()));
+            if self.core.port.is_ethernet() {
+                to_group = roce::address_of(address.remote_gid()).is_multicast();
+            }
+        }
+        if !to_group {
+            let index =
+                self.neighbours.owner(self.qp, self.core, packet.to, address.remote_lid(), gid)?;
+            self.send_to(index.as_slice(), packet, pieces)
+        } else if gid.is_some() && packet.to == Qpn::ANY {
+            let listeners = self.neighbours.enrolled(Roster::Multicast, &self.core.member)?;
+            self.send_to(&listeners, packet, pieces)
+        } else {
+            Ok(None)
+        }
+    }
+
+    /// What the receiver's buffer is to start with.
+    fn grh(&self, address: &AddressVector, packet: &Packet) -> Grh {
+        let own = self.core.port.gid();
+        let grh = Grh::for_datagram(address, own, packet.opcode, packet.length);
+        if !self.core.port.is_ethernet() {
+            return grh;
+        }
+        let ends = Envelope::new(
+            SocketAddr::new(roce::address_of(own), 0),
+            roce::address_of(address.remote_gid()),
+        );
+        let (traffic_class, hop_limit) = (address.traffic_class(), address.hop_limit());
+        Envelope { traffic_class, hop_limit, ..ends }.grh(grh.payload_length())
     }
 
     #[cold]
@@ -131,7 +175,7 @@ impl Engine {
         packet: &Packet,
         arrival: &Arrival,
     ) -> Option<Verdict> {
-        let source_lid = model::lid(self.neighbours[index].device);
+        let source_lid = self.core.lid_of(&self.neighbours[index]);
         if packet.to != Qpn::ANY {
             return self
                 .deliver(packet.to, source_lid, packet, arrival.payload)
@@ -139,7 +183,8 @@ impl Engine {
         }
         let head =
             Payload { length: arrival.payload.length.min(size_of::<Grh>()), ..arrival.payload };
-        let members = read_payload::<Grh>(head).and_then(|grh| self.groups.get(&grh.destination()));
+        let members =
+            read_payload::<Grh>(head).and_then(|grh| self.groups.get(&roce::gids_of(&grh)[1]));
         let mut members = members.cloned().unwrap_or_default();
         members.retain(|&qpn| {
             qpn != packet.from
@@ -165,7 +210,13 @@ impl Engine {
 
     /// Lands a datagram or drops it. Returns `false` if it is worth another try.
     #[inline]
-    fn deliver(&mut self, qpn: Qpn, source_lid: u16, packet: &Packet, payload: Payload) -> bool {
+    pub(super) fn deliver(
+        &mut self,
+        qpn: Qpn,
+        source_lid: u16,
+        packet: &Packet,
+        payload: Payload,
+    ) -> bool {
         let Some(qp) = self.qps.get_mut(qpn.0) else { return true };
         let global = packet.address & GLOBAL != 0;
         let skipped = if global { 0 } else { size_of::<Grh>() };

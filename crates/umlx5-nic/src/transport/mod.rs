@@ -4,7 +4,8 @@
 //! ([`requester`], [`responder`], [`replies`]). A lone write or read is instead copied straight into
 //! or out of the peer by the requester ([`direct`]), which is quicker than waking a thread. The direct
 //! way is taken only while the queue pair has nothing on the link, which keeps everything in order.
-//! A stream of large messages may go half each way ([`split`]).
+//! A stream of large messages may go half each way ([`split`]). A peer on another host is reached
+//! over the [`wire`].
 
 mod datagram;
 mod direct;
@@ -17,6 +18,7 @@ mod responder;
 mod retry;
 mod split;
 mod trials;
+mod wire;
 mod wqe;
 mod xrc;
 
@@ -29,4 +31,5 @@ pub(crate) use replies::Sent;
 pub(crate) use retry::Retry;
 pub(crate) use split::{Landing, MIN_SPLIT};
 pub(crate) use trials::Trials;
+pub(crate) use wire::{Mirror, Remote, Wire};
 pub(crate) use wqe::WqeBuffer;

@@ -13,6 +13,9 @@ use umlx5_hw::{Mkey, PAGE_SIZE, Qpn};
 
 use super::pace::MAX_DIRECT;
 
+/// In place of a transport: the payload is a sender's GID, and its packet from the wire.
+pub(super) const RELAYED: Service = Service(0xff);
+
 #[inline]
 pub(crate) fn join(low: u32, high: u32) -> u64 {
     u64::from(low) | u64::from(high) << 32
@@ -52,6 +55,8 @@ pub(super) struct Packet {
     pub(super) sequence: u32,
     /// The bytes of the message from this packet on. The first packet thus tells them all.
     pub(super) remaining: usize,
+    /// Those that this packet moves.
+    pub(super) length: usize,
     pub(super) immediate: u32,
     /// For a datagram, its Q_Key.
     pub(super) key: Mkey,
@@ -62,19 +67,20 @@ pub(super) struct Packet {
 }
 
 impl Packet {
-    /// The bytes of the message that this packet moves.
+    /// The packet that moves as much of the rest as a link takes in this manner.
     #[inline]
-    pub(super) fn length(&self) -> usize {
-        match self.manner {
+    pub(super) fn moving(self, manner: Manner) -> Self {
+        let length = match manner {
             Manner::Carrying => self.remaining.min(MAX_PAYLOAD),
             Manner::Asking => 0,
             Manner::Lending => (self.remaining / 2).min(MAX_DIRECT) / PAGE_SIZE * PAGE_SIZE,
-        }
+        };
+        Self { manner, length, ..self }
     }
 
     #[inline]
     pub(super) fn is_last(&self) -> bool {
-        self.remaining <= MAX_PAYLOAD && self.manner == Manner::Carrying
+        self.length == self.remaining && self.manner == Manner::Carrying
     }
 
     /// Whether its reply carries data for the requester's memory.
@@ -113,11 +119,6 @@ impl Packet {
             shared_queue: tail >> 8,
             first: from >> 3 & 1 != 0,
             opening: from >> 4 & 1 != 0,
-            manner: match from >> 1 & 3 {
-                0 => Manner::Carrying,
-                1 => Manner::Asking,
-                _ => Manner::Lending,
-            },
             solicited: from & 1 != 0,
             to: Qpn(to >> 8),
             from: Qpn(from >> 8),
@@ -126,7 +127,13 @@ impl Packet {
             immediate,
             key: Mkey(key),
             address: header[3].try_into().unwrap_or(0),
+            ..Self::default()
         }
+        .moving(match from >> 1 & 3 {
+            0 => Manner::Carrying,
+            1 => Manner::Asking,
+            _ => Manner::Lending,
+        })
     }
 }
 
@@ -191,6 +198,7 @@ mod tests {
             from: Qpn(0x80_0001),
             sequence: u32::MAX,
             remaining: 1 << 30,
+            length: MAX_DIRECT,
             immediate: 0xdead_beef,
             key: Mkey(0xffff_ff01),
             address: usize::MAX - 1,

@@ -15,7 +15,7 @@ use super::split::Landing;
 use crate::Fault;
 use crate::engine::{Engine, Scratch};
 use crate::key::Keys;
-use crate::memory::read_payload;
+use crate::memory::{payload_of, read_payload};
 use crate::qp::{Blame, Position, Qp};
 
 /// A packet whose reply has not been collected.
@@ -46,13 +46,13 @@ impl Sent {
 
     /// How long a responder may need for it, at 4 GB/s.
     pub(crate) fn copying_time(&self) -> Duration {
-        Duration::from_nanos(self.packet.length() as u64 / 4)
+        Duration::from_nanos(self.packet.length as u64 / 4)
     }
 
     /// Sets the scratch pieces to this packet's part of the requester's memory.
     pub(super) fn locate(&self, qp: &Qp, keys: &Keys, scratch: &mut Scratch) -> Result<(), Fault> {
         let message = scratch.wqe.fetch_send(qp, self.position.wqe)?.message()?;
-        let (skip, length) = (self.position.offset, self.packet.length());
+        let (skip, length) = (self.position.offset, self.packet.length);
         if message.length != skip + self.packet.remaining {
             return Err(crate::WqeFault::Truncated.into());
         }
@@ -73,6 +73,9 @@ impl Engine {
         let mut count = 0;
         while let Some((sent, verdict)) = self.neighbours[index].next_reply() {
             if self.is_awaited(&sent) {
+                if self.core.capture.is_some() {
+                    self.record_reply(index, &sent, Verdict::decode(verdict));
+                }
                 match Verdict::decode(verdict) {
                     Verdict::Done if sent.packet.brings_data() => {
                         self.land(&sent, self.neighbours[index].reply_payload())
@@ -112,17 +115,28 @@ impl Engine {
         self.qps.get(sent.packet.from.0).is_some_and(|qp| qp.send.state.attempt == sent.attempt)
     }
 
+    #[cold]
+    fn record_reply(&mut self, index: usize, sent: &Sent, verdict: Verdict) {
+        let neighbour = &self.neighbours[index];
+        let has_data = verdict == Verdict::Done && sent.packet.brings_data();
+        let data = if has_data { neighbour.reply_payload() } else { payload_of(&[]) };
+        if let Some(qp) = self.qps.get_mut(sent.packet.from.0) {
+            self.core.mirror_reply(qp, neighbour.device, &sent.packet, verdict, data);
+        }
+    }
+
     fn land(&mut self, sent: &Sent, payload: Payload) {
-        let Some(qp) = self.qps.get(sent.packet.from.0) else { return };
-        let scratch = &mut self.scratch;
-        let located = match payload.length == sent.packet.length() {
-            true => sent.locate(qp, &self.core.keys, scratch),
-            false => Err(Fault::BadPacket),
-        };
-        match located.and_then(|()| scratch.pieces.write(payload).map_err(Fault::LocalMemory)) {
+        match self.land_part(sent, payload) {
             Ok(()) => self.acknowledged(sent),
             Err(fault) => self.fail_sent(sent, fault),
         }
+    }
+
+    /// Puts what `sent` has fetched into the requester's memory.
+    pub(super) fn land_part(&mut self, sent: &Sent, payload: Payload) -> Result<(), Fault> {
+        let qp = self.qps.get(sent.packet.from.0).filter(|_| payload.length == sent.packet.length);
+        sent.locate(qp.ok_or(Fault::BadPacket)?, &self.core.keys, &mut self.scratch)?;
+        self.scratch.pieces.write(payload).map_err(Fault::LocalMemory)
     }
 
     fn note_landing(&mut self, sent: &Sent, payload: Payload) {
@@ -136,7 +150,7 @@ impl Engine {
         self.acknowledged(sent);
     }
 
-    fn fail_sent(&mut self, sent: &Sent, fault: Fault) {
+    pub(super) fn fail_sent(&mut self, sent: &Sent, fault: Fault) {
         self.fail(sent.packet.from, Blame::Send(sent.position.wqe), fault);
     }
 
@@ -157,9 +171,7 @@ impl Engine {
             (_, true) => wqe.wrapping_add(sent.blocks),
             (_, false) => wqe,
         };
-        if send.stalled
-            && (send.in_flight == 0 || packet.opcode.fetches() && send.fetches_in_flight == 0)
-        {
+        if send.stalled && (send.in_flight == 0 || packet.opcode.fetches()) {
             (send.stalled, send.queued) = (false, true);
             self.runnable.push_back(packet.from);
         }
@@ -178,18 +190,21 @@ impl Engine {
     #[cold]
     pub(super) fn set_back(&mut self, qpn: Qpn, position: Position, setback: Setback) {
         let attempt = self.next_attempt();
+        self.ground(qpn);
         let Some(qp) = self.qps.get_mut(qpn.0) else { return };
         let send = &mut qp.send.state;
         send.rewound = send.rewound.wrapping_add(send.next.wqe.wrapping_sub(position.wqe));
         (send.next, send.oldest, send.attempt) = (position, position.wqe, attempt);
         (send.in_flight, send.fetches_in_flight, send.stalled) = (0, 0, false);
         send.landing = Landing::Unasked;
+        send.mirror.rewind();
         if setback == Setback::Unanswered {
             send.route = None;
         }
         if send.retry.suffer(setback, &qp.context, Instant::now()).is_err() {
-            let fault = Fault::NotReady(qp.context.remote_qpn());
-            self.fail(qpn, Blame::Send(position.wqe), fault);
+            let fault = if setback == Setback::Lost { Fault::Unanswered } else { Fault::NotReady };
+            let peer = qp.context.remote_qpn();
+            self.fail(qpn, Blame::Send(position.wqe), fault(peer));
         } else if let Some(deadline) = send.retry.deadline() {
             self.timers.insert((deadline, qpn));
             self.wants_thread = true;

@@ -32,6 +32,8 @@ pub(super) enum Stop {
     Stalled,
     /// The link to the neighbour with this index is full.
     Blocked(usize),
+    /// It waits for room on the wire.
+    Congested,
     /// It has had its turn.
     Yielded,
     Unreachable,
@@ -58,9 +60,9 @@ impl Engine {
             self.neighbours.announce(index);
         }
         send.stalled = matches!(stop, Ok(Stop::Stalled));
-        send.queued = matches!(stop, Ok(Stop::Blocked(_) | Stop::Yielded));
+        send.queued = matches!(stop, Ok(Stop::Blocked(_) | Stop::Congested | Stop::Yielded));
         match stop {
-            Ok(Stop::Idle | Stop::Stalled) => {}
+            Ok(Stop::Idle | Stop::Stalled | Stop::Congested) => {}
             Ok(Stop::Blocked(index)) => self.neighbours[index].blocked.push_back(qpn),
             Ok(Stop::Yielded) => self.runnable.push_back(qpn),
             Ok(Stop::Unreachable) => {
@@ -72,6 +74,7 @@ impl Engine {
                 self.fail(qpn, Blame::Send(wqe), fault);
             }
         }
+        self.flush_wire();
     }
 }
 
@@ -206,7 +209,6 @@ impl Requester<'_> {
             first: next.offset == 0,
             opening: self.qp.send.state.in_flight == 0,
             shared_queue: wqe.shared_queue(),
-            manner: Manner::Carrying,
             solicited: wqe.control.flags().contains(SendFlags::SOLICITED),
             to: self.qp.context.remote_qpn(),
             from: self.qp.number,
@@ -215,13 +217,18 @@ impl Requester<'_> {
             immediate: wqe.control.immediate(),
             key: message.remote.key(),
             address: message.remote.address().wrapping_add(next.offset),
-        };
+            ..Packet::default()
+        }
+        .moving(Manner::Carrying);
+        if self.qp.remote.is_some() {
+            return self.send_on_wire(wqe, message, packet, pieces);
+        }
         let access = self.qp.access(packet.local_need());
         if next.offset == 0 && message.length > MAX_PAYLOAD {
             message.local.check(message.length, &self.core.keys, access)?;
         }
         // A read's memory is found now too, so that it is paged in before the reply comes.
-        message.local.locate(next.offset, packet.length(), &self.core.keys, access, pieces)?;
+        message.local.locate(next.offset, packet.length, &self.core.keys, access, pieces)?;
 
         let route = match wqe.service {
             Service::XRC => self.route_xrc(packet.shared_queue)?,
@@ -237,6 +244,9 @@ impl Requester<'_> {
                 return Ok(None);
             }
         };
+        if self.core.capture.is_some() {
+            return self.send_mirrored(index, wqe, message.operands, packet, pieces);
+        }
         if opcode.is_plain_copy()
             && in_flight == 0
             && wqe.service != Service::XRC
@@ -250,9 +260,22 @@ impl Requester<'_> {
         {
             return step;
         }
-        if opcode.fetches() {
+        self.send_carrying(index, wqe, message.operands, packet, pieces)
+    }
+
+    /// Sends `packet` with `pieces`, or with `operands` if it fetches.
+    #[inline(always)]
+    pub(super) fn send_carrying(
+        &mut self,
+        index: usize,
+        wqe: &Wqe<'_>,
+        operands: &[u8],
+        packet: Packet,
+        pieces: &mut Pieces,
+    ) -> Step {
+        if packet.opcode.fetches() {
             pieces.clear();
-            pieces.push(Piece::of(message.operands));
+            pieces.push(Piece::of(operands));
         }
         self.send_packet(index, wqe, packet, pieces)
     }
@@ -307,7 +330,7 @@ impl Requester<'_> {
                 && self.core.copy_direct(neighbour, self.qp, errand, pieces, None).is_ok()
             {
                 return Some(Ok(self.copied(index, wqe, &message, length, reach)));
-            } else if let Err(fault) = locate(&self.core.keys, packet.length(), pieces) {
+            } else if let Err(fault) = locate(&self.core.keys, packet.length, pieces) {
                 return Some(Err(fault));
             }
         }
@@ -368,7 +391,7 @@ impl Requester<'_> {
         packet: Packet,
         pieces: &Pieces,
     ) -> Step {
-        let (fetches, carried) = (packet.opcode.fetches(), pieces.bytes());
+        let carried = pieces.bytes();
         let neighbour = &mut self.neighbours[index];
         let Some(room) =
             neighbour.outbound(&self.core.member)?.reserve(&self.core.member, carried)?
@@ -377,35 +400,41 @@ impl Requester<'_> {
         };
         pieces.gather(room).map_err(Fault::LocalMemory)?;
 
-        let send = &mut self.qp.send.state;
-        let signalled = wqe.control.flags().contains(SendFlags::SIGNALLED);
-        let sent = Sent {
-            packet,
-            attempt: send.attempt,
-            position: send.next,
-            blocks: wqe.blocks,
-            signalled,
-        };
-        neighbour.pace.sent(packet.length(), packet.opcode.is_plain_copy());
-        send.in_flight += 1;
-        send.fetches_in_flight += u32::from(fetches);
-        send.next.sequence = send.next.sequence.wrapping_add(1);
-        send.next.offset += packet.length();
-        if packet.is_last() {
-            send.pass(wqe.blocks);
-        }
-        neighbour.count(&self.core.member, packet.opcode, packet.length());
+        let sent = self.qp.send.state.launch(wqe, packet, 1);
+        neighbour.pace.sent(packet.length, packet.opcode.is_plain_copy());
+        neighbour.count(&self.core.member, packet.opcode, packet.length);
         let large = sent.position.offset + packet.remaining >= MIN_SPLIT;
         // Last, since whatever follows a store to the peer's line may have to wait for it.
         neighbour.send(packet.encode(), sent);
         if large {
-            self.count_large(index, wqe, packet.length(), packet.remaining - packet.length());
+            self.count_large(index, wqe, packet.length, packet.remaining - packet.length);
         }
         Ok(None)
     }
 }
 
 impl Sending {
+    /// Moves past a packet that takes this many sequence numbers, and awaits its reply.
+    #[inline(always)]
+    pub(super) fn launch(&mut self, wqe: &Wqe<'_>, packet: Packet, numbers: u32) -> Sent {
+        let signalled = wqe.control.flags().contains(SendFlags::SIGNALLED);
+        let sent = Sent {
+            packet,
+            attempt: self.attempt,
+            position: self.next,
+            blocks: wqe.blocks,
+            signalled,
+        };
+        self.in_flight += 1;
+        self.fetches_in_flight += u32::from(packet.opcode.fetches());
+        self.next.sequence = self.next.sequence.wrapping_add(numbers);
+        self.next.offset += packet.length;
+        if packet.is_last() {
+            self.pass(wqe.blocks);
+        }
+        sent
+    }
+
     #[inline]
     fn pass(&mut self, blocks: u16) {
         (self.next.wqe, self.next.offset) = (self.next.wqe.wrapping_add(blocks), 0);

@@ -4,22 +4,22 @@
 //! length, key. Nothing about the queue pair changes until a packet's bytes have landed, so a packet
 //! that is interrupted or put off is simply taken again.
 
-use umlx5_fabric::Arrival;
+use umlx5_fabric::{Arrival, Guard, Payload};
 use umlx5_hw::cq::{CqeKind, Syndrome};
 use umlx5_hw::mkey::Rights;
 use umlx5_hw::qp::{QpState, Service};
 use umlx5_hw::wqe::{AtomicSegment, DataSegment, Opcode};
-use umlx5_hw::{Event, Mkey, QpAlarm};
+use umlx5_hw::{Event, Mkey, QpAlarm, Qpn};
 use zerocopy::IntoBytes;
 
 use super::direct::{Errand, Reach};
-use super::packet::{Manner, Packet, Verdict};
+use super::packet::{Manner, Packet, RELAYED, Verdict};
 use super::paging::Side;
+use crate::Fault;
 use crate::engine::{Core, Engine, Scratch};
 use crate::memory::{Piece, Pieces, read_payload};
-use crate::neighbour::Neighbour;
+use crate::neighbour::Neighbours;
 use crate::qp::{Blame, Qp};
-use crate::{Fault, model};
 
 /// One turn on a link ends after this much, in bytes or in packets.
 const TURN: usize = 512 << 10;
@@ -27,6 +27,24 @@ const TURN_PACKETS: u32 = 128;
 
 /// A verdict, or `None` to leave the packet for later.
 type Outcome = Result<Option<Verdict>, Fault>;
+
+/// How a packet has come.
+#[derive(Clone, Copy)]
+pub(super) enum Via<'a> {
+    /// From the neighbour with this index.
+    Link(usize, &'a Arrival),
+    Wire(Payload),
+}
+
+impl Via<'_> {
+    #[inline]
+    fn payload(self) -> Payload {
+        match self {
+            Self::Link(_, arrival) => arrival.payload,
+            Self::Wire(payload) => payload,
+        }
+    }
+}
 
 impl Engine {
     /// Takes one turn at a neighbour's packets, and returns how many it finished.
@@ -44,7 +62,7 @@ impl Engine {
             // The program gets a chance to post more receives before the peer is told to wait.
             let Some(verdict) = self.answer(index, &packet, &arrival, count != 0) else { break };
             self.neighbours[index].finish(verdict.encode());
-            (count, spent) = (count + 1, spent + packet.length());
+            (count, spent) = (count + 1, spent + packet.length);
         }
         if count != 0 {
             self.neighbours[index].peer.attention().notify();
@@ -63,29 +81,45 @@ impl Engine {
         match packet.service {
             Service::UD => return self.receive_datagram(index, packet, arrival),
             Service::XRC => return self.answer_xrc(index, packet, arrival, lenient),
+            RELAYED => return self.take_relayed(packet, arrival, lenient).then_some(Verdict::Done),
             _ => {}
         }
-        let Some(qp) = self.qps.get_mut(packet.to.0).filter(|qp| expects(qp, packet)) else {
+        if !self.qps.get(packet.to.0).is_some_and(|qp| expects(qp, packet)) {
             return Some(Verdict::Dropped);
-        };
-        if qp.receive.state.paging.is_waiting() {
-            return None;
         }
-        let neighbour = &mut self.neighbours[index];
-        let responder = Responder { qp, core: &mut self.core, neighbour, packet, arrival };
+        self.respond(packet, Via::Link(index, arrival), lenient)
+    }
+
+    /// Carries out a packet whose turn it is. Returns `None` to leave it for later.
+    #[inline(always)]
+    pub(super) fn respond(
+        &mut self,
+        packet: &Packet,
+        via: Via<'_>,
+        lenient: bool,
+    ) -> Option<Verdict> {
+        let qp =
+            self.qps.get_mut(packet.to.0).filter(|qp| !qp.receive.state.paging.is_waiting())?;
+        let responder =
+            Responder { qp, core: &mut self.core, neighbours: &mut self.neighbours, packet, via };
         let fault = match responder.respond(&mut self.scratch, lenient) {
             Ok(verdict) => return verdict,
             Err(fault) => fault,
         };
         let (paging, events) = (&mut qp.receive.state.paging, &mut self.core.reports.events);
         let fault = paging.absorb(fault, packet.to, Side::Responder, events).err()?;
+        Some(self.refuse(packet.to, packet.service, fault))
+    }
+
+    #[cold]
+    pub(super) fn refuse(&mut self, qpn: Qpn, service: Service, fault: Fault) -> Verdict {
         let (nak, blame) = (fault.nak(), blame(&fault));
         // With nobody to tell, a request that is not permitted is simply not carried out.
-        if packet.service == Service::UC && !matches!(blame, Blame::Receive) {
-            return Some(Verdict::Dropped);
+        if service == Service::UC && !matches!(blame, Blame::Receive) {
+            return Verdict::Dropped;
         }
-        self.fail(packet.to, blame, fault);
-        Some(Verdict::Refused(nak))
+        self.fail(qpn, blame, fault);
+        Verdict::Refused(nak)
     }
 }
 
@@ -105,6 +139,7 @@ pub(super) fn blame(fault: &Fault) -> Blame {
 #[inline]
 fn expects(qp: &Qp, packet: &Packet) -> bool {
     qp.can_receive()
+        && qp.remote.is_none()
         && qp.context.service() == packet.service
         && qp.context.remote_qpn() == packet.from
         && (qp.receive.state.sequence == packet.sequence
@@ -114,9 +149,9 @@ fn expects(qp: &Qp, packet: &Packet) -> bool {
 pub(super) struct Responder<'a> {
     pub(super) qp: &'a mut Qp,
     pub(super) core: &'a mut Core,
-    pub(super) neighbour: &'a mut Neighbour,
+    pub(super) neighbours: &'a mut Neighbours,
     pub(super) packet: &'a Packet,
-    pub(super) arrival: &'a Arrival,
+    pub(super) via: Via<'a>,
 }
 
 impl Responder<'_> {
@@ -140,7 +175,8 @@ impl Responder<'_> {
 
     #[inline]
     fn carry_out(&mut self, scratch: &mut Scratch) -> Outcome {
-        if Verdict::decode(self.arrival.verdict) == Verdict::Rescued {
+        if matches!(self.via, Via::Link(_, arrival) if Verdict::decode(arrival.verdict) == Verdict::Rescued)
+        {
             return Ok(Some(Verdict::Done));
         }
         let (opcode, context) = (self.packet.opcode, &self.qp.context);
@@ -200,7 +236,7 @@ impl Responder<'_> {
             scratch.pieces.push(Piece::of(piece.as_slice().as_bytes()));
             return self.reply(&scratch.pieces);
         }
-        list.locate(landed, packet.length(), &self.core.keys, access, &mut scratch.pieces)?;
+        list.locate(landed, packet.length, &self.core.keys, access, &mut scratch.pieces)?;
         let landed = self.land(&scratch.pieces, Fault::LocalMemory)?;
         if landed != Some(Verdict::Done) {
             return Ok(landed);
@@ -239,7 +275,7 @@ impl Responder<'_> {
     }
 
     fn atomic(&mut self, pieces: &mut Pieces) -> Outcome {
-        let operands = read_payload::<AtomicSegment>(self.arrival.payload);
+        let operands = read_payload::<AtomicSegment>(self.via.payload());
         let operands = operands
             .filter(|_| self.packet.remaining == size_of::<u64>())
             .ok_or(Fault::BadPacket)?;
@@ -271,7 +307,7 @@ impl Responder<'_> {
         } else {
             keys.check(key, address, remaining, access)
         };
-        let located = checked.and_then(|()| match self.packet.length() {
+        let located = checked.and_then(|()| match self.packet.length {
             0 => Ok(()),
             length => keys.translate(key, address, length, access, pieces),
         });
@@ -283,33 +319,40 @@ impl Responder<'_> {
     fn land(&mut self, pieces: &Pieces, blame: fn(crate::Inaccessible) -> Fault) -> Outcome {
         if self.packet.manner == Manner::Lending {
             return self.copy_lent(pieces);
-        } else if self.arrival.payload.length != self.packet.length() {
+        } else if self.via.payload().length != self.packet.length {
             return Err(Fault::BadPacket);
         }
-        let Some(link) = &self.neighbour.inbound else { return Ok(None) };
-        let landed = pieces.scatter(self.arrival.payload, link.guard(self.arrival));
+        let guard = match self.via {
+            Via::Link(index, arrival) => {
+                self.neighbours[index].inbound.as_ref().map(|link| link.guard(arrival))
+            }
+            Via::Wire(_) => Some(Guard::none()),
+        };
+        let Some(guard) = guard else { return Ok(None) };
+        let landed = pieces.scatter(self.via.payload(), guard);
         Ok(landed.map_err(blame)?.ok().map(|()| Verdict::Done))
     }
 
     /// Copies between `pieces` and the memory that the packet lends.
     #[inline(never)]
     fn copy_lent(&mut self, pieces: &Pieces) -> Outcome {
-        let lent = read_payload::<DataSegment>(self.arrival.payload).ok_or(Fault::BadPacket)?;
+        let Via::Link(index, arrival) = self.via else { return Err(Fault::BadPacket) };
+        let lent = read_payload::<DataSegment>(arrival.payload).ok_or(Fault::BadPacket)?;
         let errand = Errand {
             queue_pair: self.packet.from,
             key: lent.key(),
             address: lent.address(),
-            length: self.packet.length(),
+            length: self.packet.length,
             need: self.packet.local_need(),
             skip: 0,
             reach: Reach::Anywhere,
         };
-        let copied =
-            self.core.copy_direct(self.neighbour, self.qp, errand, pieces, Some(self.arrival));
-        Ok(match (copied, &self.neighbour.inbound) {
+        let neighbour = &mut self.neighbours[index];
+        let copied = self.core.copy_direct(neighbour, self.qp, errand, pieces, Some(arrival));
+        Ok(match (copied, &neighbour.inbound) {
             (Ok(()), _) => Some(Verdict::Done),
             // The requester may have settled the packet itself.
-            (_, Some(link)) if link.was_seized(self.arrival) => None,
+            (_, Some(link)) if link.was_seized(arrival) => None,
             _ => Some(Verdict::Declined),
         })
     }
@@ -322,7 +365,13 @@ impl Responder<'_> {
     }
 
     fn reply(&mut self, pieces: &Pieces) -> Outcome {
-        let Some(link) = &mut self.neighbour.inbound else { return Ok(None) };
+        let Via::Link(index, _) = self.via else {
+            let Some(wire) = &mut self.core.wire else { return Ok(None) };
+            wire.answer.resize(pieces.bytes(), 0);
+            pieces.read(&mut wire.answer).map_err(Fault::RemoteMemory)?;
+            return Ok(Some(Verdict::Done));
+        };
+        let Some(link) = &mut self.neighbours[index].inbound else { return Ok(None) };
         let Some(room) = link.reserve(&self.core.member, pieces.bytes())? else { return Ok(None) };
         pieces.gather(room).map_err(Fault::RemoteMemory)?;
         link.attach();
@@ -338,7 +387,10 @@ impl Responder<'_> {
         if !self.packet.is_last() {
             return;
         }
-        let (packet, source_lid) = (self.packet, model::lid(self.neighbour.device));
+        let (packet, source_lid) = match self.via {
+            Via::Link(index, _) => (self.packet, self.core.lid_of(&self.neighbours[index])),
+            Via::Wire(_) => (self.packet, 0),
+        };
         let cqe = self.qp.receive_cqe(kind, length, packet.immediate, packet.from, source_lid);
         let cqe = cqe.with_service_level(self.qp.context.path().service_level());
         self.core.reports.complete(self.qp.receive.cq, cqe, self.packet.solicited);

@@ -9,6 +9,8 @@ use umlx5_hw::qp::{QpContext, RNR_RETRY_FOREVER};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Setback {
     Unanswered,
+    /// The wire has lost it, as the responder or a time-out has told already.
+    Lost,
     /// With the code of the time that the responder asks for.
     NotReady(u8),
     /// It has to travel another way, which costs neither a try nor a wait.
@@ -60,6 +62,10 @@ impl Retry {
     ) -> Result<(), Exhausted> {
         self.wait = match setback {
             Setback::Declined => Wait::None,
+            Setback::Lost => {
+                self.unanswered += 1;
+                return self.expire(context);
+            }
             Setback::Unanswered => {
                 self.unanswered += 1;
                 match context.path().ack_timeout() {

@@ -47,7 +47,7 @@ impl Requester<'_> {
         match send.landing {
             Landing::Unasked if is_send && offset == 0 => {
                 pieces.clear();
-                let question = Packet { manner: Manner::Asking, ..packet };
+                let question = packet.moving(Manner::Asking);
                 // Nothing lands by it, so it may follow earlier messages closely.
                 let sent = self.send_packet(index, wqe, question, pieces);
                 if matches!(sent, Ok(None)) {
@@ -63,7 +63,7 @@ impl Requester<'_> {
             }
             _ => {}
         }
-        let loan = Packet { manner: Manner::Lending, ..packet };
+        let loan = packet.moving(Manner::Lending);
         let lent = own.with_address(own.address() + offset);
         pieces.clear();
         pieces.push(Piece::of(lent.as_bytes()));
@@ -83,13 +83,13 @@ impl Requester<'_> {
         loan: &Packet,
         pieces: &mut Pieces,
     ) {
-        let (offset, remaining) = (self.qp.send.state.next.offset, loan.remaining - loan.length());
-        let length = match remaining - loan.length() {
+        let (offset, remaining) = (self.qp.send.state.next.offset, loan.remaining - loan.length);
+        let length = match remaining - loan.length {
             left if left < MIN_SPLIT => remaining - LAST_WORD,
-            _ => loan.length(),
+            _ => loan.length,
         };
         // The whole rest is checked, so that a message that will fail moves nothing.
-        let errand = Errand { skip: loan.length(), ..Errand::of(loan, Reach::Anywhere) };
+        let errand = Errand { skip: loan.length, ..Errand::of(loan, Reach::Anywhere) };
         let access = self.qp.access(loan.local_need());
         let neighbour = &mut self.neighbours[index];
         if message.local.locate(offset, length, &self.core.keys, access, pieces).is_ok()

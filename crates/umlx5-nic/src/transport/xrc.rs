@@ -12,7 +12,7 @@ use umlx5_hw::{QpAlarm, Qpn};
 use super::direct::QpNotice;
 use super::packet::{Packet, Verdict};
 use super::paging::{Paging, Side};
-use super::responder::{self, Responder};
+use super::responder::{self, Responder, Via};
 use crate::Fault;
 use crate::engine::Engine;
 use crate::qp::{Blame, Qp};
@@ -64,8 +64,8 @@ impl Engine {
         if self.core.srqs.get(packet.shared_queue)?.paging.is_waiting() {
             return None;
         }
-        let neighbour = &mut self.neighbours[index];
-        let responder = Responder { qp, core: &mut self.core, neighbour, packet, arrival };
+        let (neighbours, via) = (&mut self.neighbours, Via::Link(index, arrival));
+        let responder = Responder { qp, core: &mut self.core, neighbours, packet, via };
         let fault = match responder.respond(&mut self.scratch, lenient) {
             Ok(verdict) => return verdict,
             Err(fault) => fault,

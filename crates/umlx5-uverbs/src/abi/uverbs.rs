@@ -33,7 +33,8 @@ constants! {
         F_MANDATORY = 1, F_VALID_OUTPUT = 2,
     }
     command: u32 = "IB_USER_VERBS_CMD_" {
-        GET_CONTEXT = 0, QUERY_DEVICE = 1, QUERY_PORT = 2, ALLOC_PD = 3, DEALLOC_PD = 4, REG_MR = 9,
+        GET_CONTEXT = 0, QUERY_DEVICE = 1, QUERY_PORT = 2, ALLOC_PD = 3, DEALLOC_PD = 4, CREATE_AH = 5,
+        DESTROY_AH = 8, REG_MR = 9,
         REREG_MR = 11, DEREG_MR = 13, ALLOC_MW = 14, DEALLOC_MW = 16, CREATE_COMP_CHANNEL = 17,
         RESIZE_CQ = 19, DESTROY_CQ = 20, CREATE_QP = 24, QUERY_QP = 25, MODIFY_QP = 26, DESTROY_QP = 27,
         ATTACH_MCAST = 30, DETACH_MCAST = 31, CREATE_SRQ = 32, MODIFY_SRQ = 33, QUERY_SRQ = 34, DESTROY_SRQ = 35,
@@ -57,7 +58,7 @@ constants! {
         SUPPORT = 1, SUPPORT_IMPLICIT = 2, SUPPORT_SEND = 1, SUPPORT_RECV = 2, SUPPORT_WRITE = 4,
         SUPPORT_READ = 8, SUPPORT_ATOMIC = 16, SUPPORT_SRQ_RECV = 32,
     }
-    port: u8 = "IBV_" { MTU_4096 = 5, LINK_LAYER_INFINIBAND = 1 }
+    port: u8 = "IBV_" { MTU_4096 = 5, LINK_LAYER_INFINIBAND = 1, LINK_LAYER_ETHERNET = 2, QPF_GRH_REQUIRED = 1 }
     cq: u32 = "IB_UVERBS_CQ_FLAGS_" { TIMESTAMP_COMPLETION = 1, IGNORE_OVERRUN = 2 }
     moderation: u32 = "IBV_CQ_ATTR_" { MODERATE = 1 }
     srq: u32 = "IBV_" { SRQT_XRC = 1, SRQ_LIMIT = 2 }
@@ -99,8 +100,9 @@ structures! {
         port_cap_flags: u32, max_msg_sz: u32, _violations: [u32; 2], gid_tbl_len: u32, pkey_tbl_len: u16,
         lid: u16, sm_lid: u16, state: u8, max_mtu: u8, active_mtu: u8, _lmc: u8, max_vl_num: u8, _sm_sl: u8,
         subnet_timeout: u8, _init_type_reply: u8, active_width: u8, active_speed: u8, phys_state: u8,
-        link_layer: u8, _flags: u16,
+        link_layer: u8, flags: u8, _reserved: u8,
     }
+    CreateAh = "ib_uverbs_create_ah" { _handles: [u64; 2], pd_handle: u32, _reserved: u32 }
 
     RegisterRegion = "ib_uverbs_reg_mr" {
         _response: u64, start: usize, length: usize, hca_va: usize, pd_handle: u32, access_flags: u32,

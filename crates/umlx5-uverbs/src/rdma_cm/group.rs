@@ -10,6 +10,7 @@ use umlx5_cm::Address;
 use umlx5_hw::Qpn;
 use umlx5_hw::qp::AddressPath;
 use umlx5_wire::ip::PortSpace;
+use umlx5_wire::roce;
 
 use super::address::{Named, PKEY};
 use super::id::Stage;
@@ -56,8 +57,13 @@ impl Table {
         let id = self.id(call.fd, request.id)?;
         let is_ready = matches!(id.stage, Stage::Bound | Stage::AddressResolved);
         valid(is_ready && id.is_datagram() && id.route.is_some())?;
-        let gid @ [first, .., high, low] = gid_of(named.endpoint.address, id.space).to_be_bytes();
-        valid(first == 0xff)?;
+        let gid @ [first, .., high, low] = match named.endpoint.address {
+            Address::Ip(group) if id.route.is_some_and(|route| route.path.is_ethernet()) => {
+                roce::gid_of(group)
+            }
+            address => gid_of(address, id.space).to_be_bytes(),
+        };
+        valid(first == 0xff || roce::address_of(gid).is_multicast())?;
         let path = AddressPath::new().with_port(PORT).with_global(true).with_remote_gid(gid);
         let way =
             events::way(path.with_remote_lid(FIRST_LID + u16::from_be_bytes([high, low]) % LIDS));

@@ -82,7 +82,7 @@ fn signal(fd: RawFd, is_readable: bool) {
 
 fn start_manager(fabric: &Path) -> Result<Manager, Box<dyn std::error::Error>> {
     let soft = SoftDevice::open(&Fabric::join(fabric)?, 0, Profile::Empty)?;
-    process::protect(soft.card.descriptor())?;
+    soft.card.descriptors().iter().try_for_each(process::protect)?;
     Ok(soft.connection_manager()?)
 }
 

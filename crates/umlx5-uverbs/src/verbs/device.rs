@@ -184,20 +184,25 @@ pub(super) fn query_port(context: &Context, call: &mut Call<'_>) -> Outcome {
     call.expect_output::<uverbs::PortAttributes>(CORE_OUT)?;
     let response = uverbs::PortAttributes {
         max_msg_sz: 1 << context.device.caps().log_max_msg(),
-        port_cap_flags: sysfs::PORT_CAPABILITIES,
+        port_cap_flags: sysfs::port_capabilities(&found),
         gid_tbl_len: 1,
         pkey_tbl_len: 1,
         lid: found.lid(),
         sm_lid: found.sm_lid(),
         state: found.state(),
         max_mtu: port::MTU_4096,
-        active_mtu: port::MTU_4096,
+        active_mtu: found.mtu(),
         max_vl_num: 1,
         subnet_timeout: found.subnet_timeout(),
         active_width: sysfs::RATE.width,
         active_speed: sysfs::RATE.speed,
         phys_state: found.physical_state(),
-        link_layer: port::LINK_LAYER_INFINIBAND,
+        link_layer: if found.is_ethernet() {
+            port::LINK_LAYER_ETHERNET
+        } else {
+            port::LINK_LAYER_INFINIBAND
+        },
+        flags: if found.is_ethernet() { port::QPF_GRH_REQUIRED } else { 0 },
         ..Default::default()
     };
     call.output(CORE_OUT, &response);
@@ -220,6 +225,23 @@ pub(super) fn deallocate_pd(context: &Context, call: &mut Call<'_>) -> Outcome {
     super::unused(objects.pd(handle)?, "protection domain")?;
     objects.pds.remove(&handle);
     Ok(())
+}
+
+/// The library asks only on Ethernet, for the peer's MAC address. The kernel's UDP finds that here.
+pub(super) fn create_address(context: &Context, call: &mut Call<'_>) -> Outcome {
+    let request: uverbs::CreateAh = call.input(CORE_IN)?;
+    call.expect_output::<u32>(CORE_OUT)?;
+    let mut objects = context.objects();
+    let pd = objects.pd(request.pd_handle)?;
+    call.output(CORE_OUT, &word(objects.addresses.insert(pd)));
+    call.output(UHW_OUT, &());
+    Ok(())
+}
+
+pub(super) fn destroy_address(context: &Context, call: &mut Call<'_>) -> Outcome {
+    let handle: u32 = call.input(CORE_IN)?;
+    let removed = context.objects().addresses.try_remove(handle as usize);
+    removed.map(drop).ok_or(Failure::Handle("address handle", handle))
 }
 
 /// The device file maps as ordinary memory, which is all that a page of doorbells needs to be.

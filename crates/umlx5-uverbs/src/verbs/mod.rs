@@ -68,6 +68,8 @@ fn classic(context: &Context, number: u32, call: &mut Call<'_>) -> Outcome {
         (command::QUERY_PORT, false) => device::query_port(context, call),
         (command::ALLOC_PD, false) => device::allocate_pd(context, call),
         (command::DEALLOC_PD, false) => device::deallocate_pd(context, call),
+        (command::CREATE_AH, false) => device::create_address(context, call),
+        (command::DESTROY_AH, false) => device::destroy_address(context, call),
         (command::CREATE_COMP_CHANNEL, false) => cq::create_channel(call),
         (command::DESTROY_CQ, false) => cq::destroy(context, call),
         (command::CREATE_QP, _) => qp::create(context, call, extended),

@@ -212,7 +212,7 @@ pub(super) fn open(context: &Context, call: &mut Call<'_>) -> Outcome {
 pub(super) fn attach(context: &Context, call: &mut Call<'_>) -> Outcome {
     let uverbs::Attach { gid, qp_handle, mlid, .. } = call.input(CORE_IN)?;
     let user = context.objects().qp(qp_handle)?;
-    valid(MULTICAST_LIDS.contains(&mlid), "the multicast LID")?;
+    valid(MULTICAST_LIDS.contains(&mlid) || context.device.caps().ethernet(), "the multicast LID")?;
     let mut groups = lock(&user.groups);
     if !groups.contains(&(gid, mlid)) {
         user.qp.attach(gid)?;

@@ -29,7 +29,7 @@ impl Address {
     pub(super) fn fresh(port: Port, number: Qpn) -> Self {
         // Stock programs take a GID as a request for global routing, which they need an option for.
         let gid = if port.lid == 0 { port.gid } else { [0; 16] };
-        Self { lid: port.lid, queue_pair: number.0, sequence: fastrand::u32(..=MAX_NUMBER), gid }
+        Self { lid: port.lid, queue_pair: number.0, sequence: umlx5_cm::random() & MAX_NUMBER, gid }
     }
 
     /// Whether packets to it need a route header.

@@ -113,7 +113,12 @@ impl Headers {
             self.region.read(place * size_of::<Grh>(), header.as_mut_bytes());
         }
         let (lid, queue_pair) = (cqe.source_lid(), cqe.source_qpn().0);
-        let sender = Address { lid, queue_pair, sequence: 0, gid: header.source() };
+        let sender = Address {
+            lid,
+            queue_pair,
+            sequence: 0,
+            gid: if cqe.global() { umlx5_wire::roce::gids_of(&header)[0] } else { [0; 16] },
+        };
         (cqe.length().saturating_sub(size_of::<Grh>()), Note::Sender(sender))
     }
 }

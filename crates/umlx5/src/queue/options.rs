@@ -86,7 +86,7 @@ pub struct QueuePairOptions {
     pub(super) pool_pages: usize,
     pub(super) receive_cq: Option<CompletionQueue>,
     pub(super) shared: Option<SharedReceiveQueue>,
-    pub(super) mtu: usize,
+    pub(super) mtu: Option<usize>,
     timeout: Duration,
     retries: u8,
     receiver_retries: Option<u8>,
@@ -104,7 +104,7 @@ impl Default for QueuePairOptions {
             pool_pages: 0,
             receive_cq: None,
             shared: None,
-            mtu: 4096,
+            mtu: None,
             timeout: Duration::from_millis(67),
             retries: 7,
             receiver_retries: None,
@@ -160,9 +160,10 @@ impl QueuePairOptions {
         Self { shared: Some(queue.clone()), ..self }
     }
 
-    /// The bytes in a packet, which must be the peer's too: 4096, or a power of two from 256.
+    /// The bytes in a packet, which must be the peer's too: a power of two from 256 to the
+    /// [port's](crate::Port::mtu), which is the default.
     pub fn mtu(self, mtu: usize) -> Self {
-        Self { mtu, ..self }
+        Self { mtu: Some(mtu), ..self }
     }
 
     /// How long to wait for an answer, rounded up to 4.096 µs times a power of two, and how often to
@@ -231,7 +232,8 @@ impl QueuePairOptions {
     }
 
     pub(super) fn mtu_code(&self) -> Result<u8> {
-        let code = (1..=5).find(|code| 128 << code == self.mtu);
+        let mtu = self.mtu.unwrap_or(umlx5_hw::qp::MTU);
+        let code = (1..=5).find(|code| 128 << code == mtu);
         code.ok_or(Error::Invalid("the MTU must be 256, 512, 1024, 2048 or 4096"))
     }
 

@@ -73,7 +73,7 @@ impl Domain {
         qp.modify(&options.opening(transport, caps))?;
 
         let (identity, address) = (Identity::new(qp.number()), Address::fresh(port, qp.number()));
-        let longest = device.capabilities().max_message;
+        let (longest, mtu) = (device.capabilities().max_message, options.mtu.unwrap_or(port.mtu));
         // Made first, so that its drop undoes whatever part of the rest is done.
         let pair = QueuePair {
             qp,
@@ -81,8 +81,8 @@ impl Domain {
             intake: Intake { cq: receive_cq.clone(), pd: self.pd.clone(), pieces: options.pieces },
             fate: fate.clone(),
             address,
-            options: options.clone(),
-            max_message: if options.is_datagram() { options.mtu.min(port.mtu) } else { longest },
+            options: options.clone().mtu(mtu),
+            max_message: if options.is_datagram() { mtu.min(port.mtu) } else { longest },
             pd: self.pd.clone(),
         };
         let sends = SendQueue::new(send_ring, identity, fate.clone(), pool, options);
