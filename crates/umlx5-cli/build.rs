@@ -20,11 +20,16 @@ fn main() -> Result<(), Box<dyn Error>> {
     let workspace = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("../..");
     let target = env::var("TARGET")?;
     let target_dir = PathBuf::from(env::var("OUT_DIR")?).join("preload");
+    // A debug build should be quick to make again.
+    let quick =
+        [("LTO", "off"), ("CODEGEN_UNITS", "64"), ("INCREMENTAL", "true"), ("OPT_LEVEL", "2")];
+    let quick = if env::var("PROFILE")? == "debug" { &quick[..] } else { &[] };
     let status = Command::new(env::var("CARGO")?)
         .args(["build", "--release", "--locked", "--package", "umlx5-preload", "--target", &target])
         .current_dir(&workspace)
         .env("CARGO_TARGET_DIR", &target_dir)
         .env("CARGO_BUILD_BUILD_DIR", &target_dir)
+        .envs(quick.iter().map(|(name, value)| (format!("CARGO_PROFILE_RELEASE_{name}"), value)))
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .stdout(io::stderr())
         .status()?;
