@@ -117,7 +117,7 @@ impl Sharer {
 
     pub(crate) fn traffic(&self) -> Result<Traffic> {
         let counts = self.0.fabric().counts(self.0.member().device());
-        let Counts { sent_packets, sent_bytes, received_packets, received_bytes } =
+        let Counts { sent_packets, sent_bytes, received_packets, received_bytes, .. } =
             counts.map_err(|cause| Error::Counters(cause.into()))?;
         Ok(Traffic { sent_packets, sent_bytes, received_packets, received_bytes })
     }
