@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::JoinHandle;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use umlx5_fabric::{Fabric, Member};
 use umlx5_hw::command::{ObjectIn, ObjectOut};
@@ -23,6 +23,7 @@ use crate::{MemoryChange, PrivateFd, Segment, Steering};
 /// After this many fruitless polls the poller sees to timers and lets others run, since its peer may
 /// be waiting for this very processor.
 const POLLS_PER_TICK: u32 = 128;
+const PARTING_NAP: Duration = Duration::from_micros(50);
 
 /// Why a card cannot be opened.
 #[derive(Debug, thiserror::Error)]
@@ -205,6 +206,9 @@ impl Card {
 impl Hca for Card {
     unsafe fn execute(&self, input: &[u8], output: &mut [u8]) -> Result<(), CommandError> {
         output.fill(0);
+        while self.shared.run(|engine| engine.would_strand_datagrams(input)) {
+            std::thread::sleep(PARTING_NAP);
+        }
         self.shared.run(|engine| engine.execute(input, output)).map_err(|refusal| {
             let command =
                 ObjectIn::read_from_prefix(input).map(|read| read.0).unwrap_or_default().command();

@@ -70,6 +70,7 @@ cases! {
         datagrams_of_every_size
         datagrams_that_nobody_wants_are_dropped
         a_datagram_outlives_its_sender
+        datagrams_leave_before_their_queue_pair_is_destroyed
         a_stopped_receiver_holds_no_datagram_up
         a_failed_datagram_stops_only_the_send_queue
         multicast_reaches_each_member_once

@@ -7,13 +7,14 @@
 use std::net::SocketAddr;
 
 use umlx5_fabric::{Arrival, Direction, Payload, Roster};
+use umlx5_hw::command::{Command, ObjectIn};
 use umlx5_hw::cq::CqeKind;
 use umlx5_hw::mkey::Rights;
-use umlx5_hw::qp::Service;
+use umlx5_hw::qp::{QpState, Service};
 use umlx5_hw::wqe::{AddressVector, Grh, Opcode, SendFlags};
 use umlx5_hw::{Mkey, Qpn};
 use umlx5_wire::roce::{self, Envelope};
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::packet::{Packet, Verdict};
 use super::paging::Side;
@@ -167,6 +168,19 @@ impl Requester<'_> {
 }
 
 impl Engine {
+    /// Whether the command `input` would destroy a queue pair whose datagrams are held up by a link.
+    /// A card would have sent those already, and a link holds them only for a short while.
+    pub(crate) fn would_strand_datagrams(&mut self, input: &[u8]) -> bool {
+        ObjectIn::read_from_prefix(input).is_ok_and(|(head, _)| {
+            head.command() == Command::DESTROY_QP
+                && self.qps.get(head.number()).is_some_and(|qp| {
+                    qp.context.service() == Service::UD
+                        && qp.context.state() == QpState::READY_TO_SEND
+                        && qp.send.state.queued
+                })
+        })
+    }
+
     /// Returns `None` to leave the datagram for later.
     #[inline]
     pub(super) fn receive_datagram(

@@ -109,6 +109,24 @@ SOLO_CASE(a_datagram_outlives_its_sender)
     CHECK_EQ(expect_success(receiver).byte_len, GRH);
 }
 
+/* A card has sent them by then, so programs do not wait for completions that they never asked for. */
+CASE(datagrams_leave_before_their_queue_pair_is_destroyed)
+{
+    struct endpoint *e = datagram_endpoint();
+    struct region region = new_region(PAGE);
+    for (int i = 0; !parent && i < 10; i++)
+        post_receive(e, 0, whole(&region));
+    barrier();
+    if (parent) {
+        struct destination to = {handle_for(e->peer.lid, NULL), e->peer.qpn, QKEY};
+        for (int i = 0; i < 10; i++)
+            post(e, SEND, .to = to, .unsignalled = true);
+        free_endpoint(e);
+    }
+    for (int i = 0; !parent && i < 10; i++)
+        expect_success(e);
+}
+
 CASE(a_stopped_receiver_holds_no_datagram_up)
 {
     struct endpoint *e = datagram_endpoint();
