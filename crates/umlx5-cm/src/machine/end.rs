@@ -14,6 +14,8 @@ use crate::{Error, Terms};
 
 /// How long a program may take to accept once it has been asked twice: 69 seconds.
 const SERVICE_TIME: u8 = 24;
+/// How often a service that is expected is asked for.
+const ASKING_PERIOD: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum State {
@@ -53,6 +55,8 @@ pub(super) struct End {
     pub(super) patience: Duration,
     pub(super) retries: u8,
     pub(super) retries_left: u8,
+    /// Until then, hearing that nobody listens is not final.
+    pub(super) expects_until: Option<Instant>,
 }
 
 /// An end, at one moment.
@@ -227,9 +231,21 @@ impl Turn<'_> {
         }
     }
 
+    /// Has the request or the look-up sent again in a moment, if its service may yet come.
+    fn asks_again(&mut self) -> bool {
+        let is_early = self.end.expects_until.is_some_and(|until| self.now < until);
+        if is_early {
+            self.end.retries_left = self.end.retries;
+            self.end.deadline = Some(self.now + ASKING_PERIOD);
+        }
+        is_early
+    }
+
     pub(super) fn on_reject(&mut self, reject: Reject) {
         let concerned = match self.end.state {
-            State::RequestSent => true,
+            State::RequestSent => {
+                reject.reason() != Reason::INVALID_SERVICE_ID || !self.asks_again()
+            }
             State::DisconnectReceived | State::LookupSent | State::LookupReceived => false,
             _ => self.end.is_live() && reject.local_id() == self.end.remote_id,
         };
@@ -268,7 +284,8 @@ impl Turn<'_> {
     }
 
     pub(super) fn on_answer(&mut self, answer: Answer) {
-        if self.end.state == State::LookupSent {
+        let is_unheard = answer.status() == LookupStatus::UNSUPPORTED;
+        if self.end.state == State::LookupSent && !(is_unheard && self.asks_again()) {
             self.report(State::Over, Event::Answered(Box::new(answer)));
         }
     }

@@ -231,6 +231,11 @@ impl Machine {
         Ok(id)
     }
 
+    /// Has a request or a look-up that finds nobody listening be sent again, `until` then.
+    pub fn expect_service(&mut self, id: CommId, until: Instant) {
+        self.ends.entry(id).and_modify(|end| end.expects_until = Some(until));
+    }
+
     /// Accepts a request.
     pub fn accept(&mut self, now: Instant, id: CommId, offer: &Offer) -> Result<(), Error> {
         let Identity { guid, ack_delay } = self.identity;

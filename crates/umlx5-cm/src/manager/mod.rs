@@ -23,6 +23,10 @@ use runtime::Runtime;
 /// How long last words may take to leave. Only a stopped peer holds them up for so long.
 const PARTING: Duration = Duration::from_millis(200);
 const PARTING_NAP: Duration = Duration::from_micros(50);
+/// How long a connected neighbour is given to start listening. Programs such as perftest agree on
+/// another connection and then race, and on a real subnet the listener wins, because the route takes
+/// a query. Here it may not even have a processor.
+const HEAD_START: Duration = Duration::from_millis(200);
 
 /// A connection manager with a thread of its own. Clones are the same manager, and all that it makes
 /// keeps it running.
@@ -148,12 +152,16 @@ impl Manager {
         );
         let watch =
             self.listener(space, destination).and_then(|seat| self.0.host.watch(&path, seat));
+        let is_unheard_here = watch.is_none() && self.0.host.owns(destination.address);
         let handler = Arc::new(handler);
         let id = self.0.call(|runtime, now| {
             let id = match transport {
                 Some(transport) => runtime.machine.connect(now, to, transport, &offer),
                 None => runtime.machine.look_up(now, to, &offer.private_data),
             }?;
+            if is_unheard_here && !runtime.watches.is_empty() {
+                runtime.machine.expect_service(id, now + HEAD_START);
+            }
             runtime.handlers.insert(id, handler.clone());
             runtime.watches.extend(watch.map(|watch| (id, watch)));
             Ok(id)

@@ -233,3 +233,24 @@ fn a_look_up_is_asked_of_the_program_once() {
     assert_eq!((answer.status(), answer.qpn(), answer.qkey()), (LookupStatus::SUCCESS, Qpn(5), 6));
     assert!(answer.private_data().starts_with(b"me\0") && wire.arrivals.is_empty());
 }
+
+#[test]
+fn a_service_that_is_expected_is_asked_for_until_its_time_is_up() {
+    const STEP: Duration = Duration::from_millis(2);
+    for is_lookup in [false, true] {
+        let mut wire = Wire::new();
+        let client = match is_lookup {
+            true => wire.call(CLIENT, |it, now| it.look_up(now, (path(), SERVICE), &[])).unwrap(),
+            false => wire.connect(&offer(1)),
+        };
+        wire.machines[CLIENT].expect_service(client, wire.now + 50 * STEP);
+        for _ in 0..=50 {
+            assert_eq!(wire.heard(CLIENT), []);
+            let (server, _) = wire.arrivals.pop().unwrap();
+            wire.call(SERVER, |it, now| it.refuse(now, server, Reason::INVALID_SERVICE_ID));
+            wire.run(STEP);
+        }
+        assert!(matches!(wire.heard(CLIENT)[..], [Event::Rejected(_) | Event::Answered(_)]));
+        assert!(wire.arrivals.is_empty());
+    }
+}
