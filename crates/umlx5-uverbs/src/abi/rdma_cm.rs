@@ -64,7 +64,7 @@ structures! {
     }
 
     GlobalRoute = "ib_uverbs_global_route" {
-        dgid: [u8; 16], flow_label: u32, _sgid_index: u8, hop_limit: u8, traffic_class: u8, _reserved: u8,
+        dgid: [u8; 16], flow_label: u32, sgid_index: u8, hop_limit: u8, traffic_class: u8, _reserved: u8,
     }
     Way = "ib_uverbs_ah_attr" {
         grh: GlobalRoute, dlid: u16, sl: u8, _src_path_bits: u8, _static_rate: u8, is_global: u8, port_num: u8, _reserved: u8,

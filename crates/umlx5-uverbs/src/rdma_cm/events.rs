@@ -59,6 +59,7 @@ pub(super) fn way(path: AddressPath) -> Way {
     let grh = GlobalRoute {
         dgid: path.remote_gid(),
         flow_label: path.flow_label(),
+        sgid_index: path.source_gid_index(),
         hop_limit: path.hop_limit(),
         traffic_class: path.traffic_class(),
         ..GlobalRoute::default()

@@ -23,6 +23,7 @@ use super::id::Id;
 use super::{Call, Outcome, valid};
 use crate::abi::rdma_cm::{Create, Destroy, Event, Migrate};
 use crate::abi::rdma_cma::event;
+use crate::context::word;
 use crate::process;
 
 /// All that a process has of rdma_cm.
@@ -102,11 +103,11 @@ impl Table {
         self.manager.clone().ok_or(Errno::NODEV)
     }
 
-    /// A handle for an ID or a group. A late event for an old one must not find a new one, so they
-    /// are not reused for as long as can be. librdmacm indexes an array of 65,536 with an ID's.
+    /// A handle for an ID or a group. They stay small, since librdmacm indexes an array with an ID's,
+    /// which grows to at most 65,536 and never shrinks.
     pub(super) fn new_handle(&mut self) -> Outcome<u32> {
-        const HANDLES: u32 = 1 << 16;
-        let mut next = (1..=HANDLES).map(|step| (self.issued + step) % HANDLES);
+        let handles = word(2 * (self.ids.len() + self.groups.len() + 1)).min(1 << 16);
+        let mut next = (1..=handles).map(|step| (self.issued + step) % handles);
         let is_free =
             |handle: &u32| !self.ids.contains_key(handle) && !self.groups.contains_key(handle);
         self.issued = next.find(is_free).ok_or(Errno::NOMEM)?;
