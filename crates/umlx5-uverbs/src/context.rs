@@ -127,16 +127,28 @@ impl Objects {
             .ok_or(Failure::Handle("XRC domain", handle))
     }
 
+    /// The page index under which the device memory `handle` is kept and mapped.
+    pub(crate) fn memory_index(&self, handle: u32) -> Result<usize, Failure> {
+        let index = handle as usize % MEMORY_INDICES;
+        let is_known = memory_handle(index) == handle && self.device_memory.contains(index);
+        is_known.then_some(index).ok_or(Failure::Handle("device memory", handle))
+    }
+
     pub(crate) fn memory(&self, handle: u32) -> Result<Arc<DeviceMemory>, Failure> {
-        self.device_memory
-            .get(handle as usize)
-            .cloned()
-            .ok_or(Failure::Handle("device memory", handle))
+        Ok(self.device_memory[self.memory_index(handle)?].clone())
     }
 
     pub(crate) fn page(&self, handle: u32) -> Result<Arc<DoorbellPage>, Failure> {
         self.pages.get(handle as usize).cloned().ok_or(Failure::Handle("doorbell page", handle))
     }
+}
+
+/// The library maps device memory by an index of 16 bits.
+const MEMORY_INDICES: usize = 1 << 16;
+
+/// The handle of the device memory at `index`. It differs from any that was inherited.
+pub(crate) fn memory_handle(index: usize) -> u32 {
+    crate::process::generation().wrapping_mul(word(MEMORY_INDICES)) | word(index)
 }
 
 /// A count or an index that the card's limits keep far below 2^32.

@@ -12,7 +12,7 @@ use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
 use umlx5_hw::{PAGE_SHIFT, PAGE_SIZE};
 
 use crate::abi::mlx5::{self, mapping};
-use crate::context::Context;
+use crate::context::{Context, memory_handle};
 use crate::process::{self, Open};
 
 /// Must be asked before `length` bytes of `fd` are mapped from `offset`. An answer replaces that call's.
@@ -22,11 +22,13 @@ pub fn mapping(fd: RawFd, length: usize, offset: usize) -> Option<Result<*mut c_
     if ![mapping::CLOCK_INFO, mapping::DEVICE_MEM].contains(&command) {
         return None;
     }
-    let Some(Open::Device(context)) = process::find(fd) else { return None };
+    let Some(Open::Device(context) | Open::Inherited(context)) = process::find(fd) else {
+        return None;
+    };
     Some(match command {
         mapping::CLOCK_INFO if length == PAGE_SIZE => clock_info(),
         mapping::CLOCK_INFO => Err(Errno::INVAL),
-        _ => device_memory(&context, u16::from_le_bytes([low, high]).into(), length),
+        _ => device_memory(&context, memory_handle(u16::from_le_bytes([low, high]).into()), length),
     })
 }
 

@@ -27,10 +27,14 @@ const DESCRIPTORS: usize = 1 << 20;
 /// Null until a device is opened, and again in the child of a `fork`. It is never freed.
 static PROCESS: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
 
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+
 /// What one of our descriptors stands for.
 #[derive(Clone)]
 pub(crate) enum Open {
     Device(Arc<Context>),
+    /// A device that another process opened. This opening of its card answers what it can.
+    Inherited(Arc<Context>),
     Channel(Arc<EventFile>),
     /// An event channel of rdma_cm.
     Connections(&'static Connections),
@@ -112,7 +116,7 @@ impl Process {
 pub(crate) fn install(fd: RawFd, open: Open) -> Result<(), Errno> {
     let process = current_or_new()?;
     let slot = process.slot(fd).ok_or(Errno::MFILE)?;
-    if let Open::Device(context) = &open {
+    if let Open::Device(context) | Open::Inherited(context) = &open {
         context.card.descriptors().iter().try_for_each(protect)?;
     }
     process.highest.fetch_max(fd.cast_unsigned(), Ordering::Relaxed);
@@ -230,4 +234,10 @@ pub fn memory_changing(range: Range<usize>, change: MemoryChange) {
 /// them untouched, since their threads and shared mappings did not come along.
 pub fn forked() {
     PROCESS.store(ptr::null_mut(), Ordering::Release);
+    GENERATION.fetch_add(1, Ordering::Relaxed);
+}
+
+/// How many forks lie behind this process. What it has inherited was made at a lower count.
+pub(crate) fn generation() -> u32 {
+    GENERATION.load(Ordering::Relaxed)
 }

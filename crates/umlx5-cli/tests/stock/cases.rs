@@ -236,6 +236,7 @@ cases! {
     processes in [normal, second_rdma_core] {
         threads_open_and_close_devices
         children_of_a_busy_parent_open_their_own_device
+        an_inherited_device_gives_only_answers_and_memory
         connection_outlives_every_way_to_run_a_command
         fork_safety_is_asked_for
         exec_leaves_nothing_open

@@ -28,7 +28,7 @@ pub(super) const COMPLETION_VECTORS: u32 = 1;
 /// As in Linux: what fits in 512 bytes after the control and remote segments.
 const MAX_GATHER: u32 = 30;
 
-fn open(fabric: &Path, card: u8) -> Result<SoftDevice, Box<dyn std::error::Error>> {
+pub(super) fn open(fabric: &Path, card: u8) -> Result<SoftDevice, Box<dyn std::error::Error>> {
     Ok(SoftDevice::open(&Fabric::join(fabric)?, card, umlx5_soft::profile_from_environment()?)?)
 }
 

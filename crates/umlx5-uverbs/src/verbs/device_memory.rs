@@ -1,4 +1,4 @@
-//! Memory on the card. The library then maps it by its handle: see [`crate::mapping`].
+//! Memory on the card. The library then maps it by its index: see [`crate::mapping`].
 
 use umlx5_driver::DeviceMemory;
 
@@ -8,7 +8,7 @@ use crate::abi::mlx5::attribute::*;
 use crate::abi::uverbs::access;
 use crate::abi::uverbs::attribute::*;
 use crate::call::Call;
-use crate::context::{Context, word};
+use crate::context::{Context, memory_handle, word};
 use crate::errno::{Failure, unless, valid};
 
 pub(super) fn allocate(context: &Context, call: &mut Call<'_>) -> Outcome {
@@ -26,10 +26,10 @@ pub(super) fn allocate(context: &Context, call: &mut Call<'_>) -> Outcome {
         .try_into()
         .map_err(|_| Failure::Invalid("the alignment"))?;
     let memory = DeviceMemory::new(&context.device, call.input(ALLOC_DM_LENGTH)?, alignment)?;
-    let handle = word(context.objects().device_memory.insert(memory));
-    call.set_handle(ALLOC_DM_HANDLE, handle);
+    let index = context.objects().device_memory.insert(memory);
+    call.set_handle(ALLOC_DM_HANDLE, memory_handle(index));
     call.output(ALLOC_DM_RESP_START_OFFSET, &0_u64);
-    call.output(ALLOC_DM_RESP_PAGE_INDEX, &handle);
+    call.output(ALLOC_DM_RESP_PAGE_INDEX, &word(index));
     Ok(())
 }
 
@@ -43,14 +43,15 @@ pub(super) fn query(context: &Context, call: &mut Call<'_>) -> Outcome {
     let handle = call.handle(QUERY_DM_REQ_HANDLE)?;
     call.output(QUERY_DM_RESP_LENGTH, &context.objects().memory(handle)?.length());
     call.output(QUERY_DM_RESP_START_OFFSET, &0_u64);
-    call.output(QUERY_DM_RESP_PAGE_INDEX, &handle);
+    call.output(QUERY_DM_RESP_PAGE_INDEX, &word(context.objects().memory_index(handle)?));
     Ok(())
 }
 
 pub(super) fn free(context: &Context, call: &mut Call<'_>) -> Outcome {
     let (handle, mut objects) = (call.handle(FREE_DM_HANDLE)?, context.objects());
     super::unused(objects.memory(handle)?, "device memory")?;
-    objects.device_memory.remove(handle as usize);
+    let index = objects.memory_index(handle)?;
+    objects.device_memory.remove(index);
     Ok(())
 }
 

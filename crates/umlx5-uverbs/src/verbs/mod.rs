@@ -8,6 +8,7 @@ mod device;
 mod device_memory;
 mod devx;
 mod import;
+mod inherited;
 mod memory;
 mod qp;
 mod srq;
@@ -37,6 +38,13 @@ pub(crate) fn dispatch(fabric: &Path, mut call: Call<'_>) -> Outcome {
         (Some(Open::Device(context)), Some(command)) => classic(&context, command, &mut call),
         (Some(Open::Device(context)), None) => native(&context, &mut call),
         _ if !call.is_on_device()? => Err(Errno::NOTTY.into()),
+        (found, _) if inherited::can_answer(&call, tunnelled) => {
+            let context = inherited::context(fabric, call.fd, found)?;
+            match tunnelled {
+                Some(command) => classic(&context, command, &mut call),
+                None => native(&context, &mut call),
+            }
+        }
         (_, Some(command::GET_CONTEXT)) => device::get_context(fabric, &mut call),
         (_, Some(_)) => {
             Err(Failure::Invalid("a command on a device that this process has not opened"))

@@ -78,6 +78,37 @@ SOLO_CASE(children_of_a_busy_parent_open_their_own_device)
     check_works(default_pd);
 }
 
+static struct ibv_dm *memory_holding(const char text[4])
+{
+    struct ibv_dm *memory = ibv_alloc_dm(default_pd->context, &(struct ibv_alloc_dm_attr){.length = 64});
+    CHECK(memory && !ibv_memcpy_to_dm(memory, 0, text, 4));
+    return memory;
+}
+
+static void check_and_free(struct ibv_dm *memory, const char text[4])
+{
+    char held[4];
+    CHECK(!ibv_memcpy_from_dm(held, memory, 0, 4) && !memcmp(held, text, 4));
+    CHECK_EQ(ibv_free_dm(memory), 0);
+}
+
+SOLO_CASE(an_inherited_device_gives_only_answers_and_memory)
+{
+    struct ibv_dm *parents = memory_holding("old");
+    uint16_t lid = port_attributes().lid;
+    pid_t child = fork();
+    if (!child) {
+        CHECK(device_attributes().max_qp && port_attributes().lid == lid);
+        CHECK_REFUSED(ibv_alloc_pd(default_pd->context), EINVAL);
+        struct ibv_dm *own = memory_holding("new");
+        CHECK_EQ(ibv_free_dm(parents), EINVAL);
+        check_and_free(own, "new");
+        exit(0);
+    }
+    expect_clean_exit(child);
+    check_and_free(parents, "old");
+}
+
 CASE(connection_outlives_every_way_to_run_a_command)
 {
     struct endpoint *e = connected();
