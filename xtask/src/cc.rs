@@ -38,6 +38,12 @@ pub fn compile_cases_with(sources: &[PathBuf], flags: &[&str], output: &Path) ->
     compile_with(&[sources, &sources_in(&harness())?].concat(), flags, output)
 }
 
+/// As [`compile_cases`], with librdmacm and the harness's short forms of its calls.
+pub fn compile_connection_cases(sources: &[PathBuf], output: &Path) -> Result<()> {
+    let sources = [sources, &sources_in(&harness().join("rdmacm"))?].concat();
+    compile_cases_with(&sources, &["-Wl,--no-as-needed", "-lrdmacm"], output)
+}
+
 /// The C files in `folder`.
 pub fn sources_in(folder: &Path) -> Result<Vec<PathBuf>> {
     let mut sources = Vec::new();

@@ -149,7 +149,11 @@ pub fn run_pair(mut server: Command, mut client: Command) -> Result<[Outcome; 2]
     let server = Job::start(server.args(["-p", &port.to_string()]))?;
     ensure!(server.wait_until(|| is_listening(port)), "never listened: {}", server.kill()?);
 
-    let client = Job::start(client.args(["-p", &port.to_string(), "127.0.0.1"]))?;
+    finish_pair(server, Job::start(client.args(["-p", &port.to_string(), "127.0.0.1"]))?)
+}
+
+/// Waits for a server and its client, which must both succeed.
+pub fn finish_pair(server: Job, client: Job) -> Result<[Outcome; 2]> {
     // The survivor of a failure may spin for ever, waiting for its peer.
     client.wait_until(|| server.has_failed());
     server.wait_until(|| client.has_failed());

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 /// The stock libraries and programs that run under umlx5.
 pub(crate) const TO_RUN: &[&str] = &["ibverbs-providers", "ibverbs-utils", "perftest"];
 /// What it takes to build the C cases and probes.
-pub(crate) const TO_COMPILE: &[&str] = &["gcc", "libc6-dev", "libibverbs-dev"];
+pub(crate) const TO_COMPILE: &[&str] = &["gcc", "libc6-dev", "libibverbs-dev", "librdmacm-dev"];
 
 /// The tools and middleware that the tests run under umlx5.
 pub(crate) const TO_TEST: &[&str] = &[
@@ -19,6 +19,7 @@ pub(crate) const TO_TEST: &[&str] = &[
     "iproute2",
     "libopenmpi-dev",
     "openmpi-bin",
+    "rdmacm-utils",
     "ucx-utils",
     "valgrind",
 ];

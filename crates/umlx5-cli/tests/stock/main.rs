@@ -7,6 +7,7 @@
 //! - `middleware` runs UCX and Open MPI.
 //! - `programs` runs the distribution's RDMA programs.
 //! - `rust_api` connects the Rust API to one of them.
+//! - `connections` covers librdmacm.
 //! - `cases` runs the C programs in `cases/`, one for each rule, built around `harness/`.
 //!
 //! A test's last name is its [`sandbox::Setting`]. `UMLX5_TEST_RDMA_CORE` gives the prefix of a
@@ -38,6 +39,7 @@ macro_rules! in_settings {
 mod cache;
 mod cards;
 mod cases;
+mod connections;
 mod devices;
 mod guests;
 mod middleware;
