@@ -16,17 +16,39 @@ pub(super) enum ProcessVm {
     Denied,
 }
 
+/// How perftest sends and waits.
+#[derive(Clone, Copy)]
+pub(super) enum Mode {
+    Plain,
+    Datagrams,
+    Events,
+}
+
+impl Mode {
+    fn options(self) -> &'static str {
+        match self {
+            Self::Plain => "",
+            Self::Datagrams => " -c UD",
+            Self::Events => " -e",
+        }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum UcxSetup {
     SharedMemory,
     TwoCopy,
     /// Buffers that UCX allocates and maps into both processes, where a put is a `memcpy`.
     OwnBuffers,
+    Tcp,
+    RcVerbs,
+    RcMlx5,
 }
 
 pub(super) enum Measure {
     Perftest {
         program: &'static str,
+        mode: Mode,
         length: u32,
         iterations: u32,
         process_vm: ProcessVm,
@@ -59,14 +81,17 @@ pub(super) enum Measure {
 impl fmt::Display for Measure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (name, length, remark) = match *self {
-            Self::Perftest { program, length, process_vm, .. } => (
+            Self::Perftest { program, mode, length, process_vm, .. } => (
                 program,
                 Some(length),
-                if process_vm == ProcessVm::Denied { ", denied" } else { "" },
+                if process_vm == ProcessVm::Denied { ", denied" } else { mode.options() },
             ),
             Self::Ucx { test, setup: UcxSetup::SharedMemory, .. } => (test, None, ", UCX sm"),
             Self::Ucx { test, setup: UcxSetup::TwoCopy, .. } => (test, None, ", UCX posix"),
             Self::Ucx { test, setup: UcxSetup::OwnBuffers, .. } => (test, None, ", UCX own"),
+            Self::Ucx { test, setup: UcxSetup::Tcp, .. } => (test, None, ", UCX tcp"),
+            Self::Ucx { test, setup: UcxSetup::RcVerbs, .. } => (test, None, ", UCX rc_verbs"),
+            Self::Ucx { test, setup: UcxSetup::RcMlx5, .. } => (test, None, ", UCX rc_mlx5"),
             Self::ApiProbe { name, length, threads } => {
                 f.write_str("api ")?;
                 (name, Some(length), if threads == 1 { "" } else { ", 2T" })
@@ -112,7 +137,8 @@ impl Contenders {
         fs::create_dir_all(&built)?;
         let (host_probes, device_probes) = (built.join("host"), built.join("device"));
         cc::compile(&[sources.join("host.c")], &host_probes)?;
-        cc::compile_cases(&[sources.join("device.c")], &device_probes)?;
+        let cases = ["device.c", "connections.c"].map(|name| sources.join(name));
+        cc::compile_connection_cases(&cases, &device_probes)?;
         let api_probes = "build --release --package xtask --example api-probe";
         setup::run_visibly(setup::cargo().args(api_probes.split(' ')))?;
         let ucx = conda_ucx.map(|prefix| prefix.join("bin")).unwrap_or_default();
@@ -132,10 +158,11 @@ impl Contenders {
 
     pub(super) fn take(&self, measure: &Measure) -> Result<f64> {
         match *measure {
-            Measure::Perftest { program, length, iterations, process_vm } => {
+            Measure::Perftest { program, mode, length, iterations, process_vm } => {
                 let side = || {
                     let mut command = self.confined(program.as_ref(), process_vm);
                     command.args(perftest::arguments(program, length, iterations));
+                    command.args(mode.options().split_whitespace());
                     command
                 };
                 let [_, client] = job::run_pair(side(), side())?;
@@ -171,9 +198,12 @@ impl Contenders {
 
     /// perftest never looks at what it moved, so this makes a transfer of the same shape that does.
     pub(super) fn verify(&self, measure: &Measure) -> Result<()> {
-        if let Measure::Perftest { program, length, process_vm, .. } = *measure {
+        if let Measure::Perftest { program, mode, length, process_vm, .. } = *measure {
+            let kind = if matches!(mode, Mode::Datagrams) { "_ud" } else { "" };
             let mut command = self.confined(&self.device_probes, process_vm);
-            job::run(command.arg(format!("like_{program}")).env("LENGTH", length.to_string()))?;
+            job::run(
+                command.arg(format!("like_{program}{kind}")).env("LENGTH", length.to_string()),
+            )?;
         }
         Ok(())
     }
@@ -187,14 +217,28 @@ impl Contenders {
     }
 
     fn ucx_perftest(&self, setup: UcxSetup) -> Command {
-        let mut command = Command::new(self.ucx.join("ucx_perftest"));
+        let program = self.ucx.join("ucx_perftest");
+        let mut command = match setup {
+            UcxSetup::RcVerbs | UcxSetup::RcMlx5 => self.umlx5.command(program),
+            _ => Command::new(program),
+        };
         for (name, _) in env::vars_os() {
             if name.as_encoded_bytes().starts_with(b"UCX_") {
                 command.env_remove(name);
             }
         }
-        // Given all of `sm`, UCX 1.22 copies by system call even between its own buffers.
-        let transports = if setup == UcxSetup::SharedMemory { "sm,self" } else { "posix,self" };
+        let transports = match setup {
+            UcxSetup::SharedMemory => "sm,self",
+            // Given all of `sm`, UCX 1.22 copies by system call even between its own buffers.
+            UcxSetup::TwoCopy | UcxSetup::OwnBuffers => "posix,self",
+            UcxSetup::Tcp => "tcp",
+            // UCX sets connections up over datagrams.
+            UcxSetup::RcVerbs => "rc_verbs,ud_verbs:aux",
+            UcxSetup::RcMlx5 => "rc_mlx5,ud_verbs:aux",
+        };
+        if setup == UcxSetup::Tcp {
+            command.env("UCX_NET_DEVICES", "lo");
+        }
         command.env("UCX_TLS", transports);
         if setup != UcxSetup::OwnBuffers {
             command.env("UCX_ALLOC_PRIO", "heap");

@@ -4,6 +4,7 @@ mod api_rows;
 mod measure;
 mod report;
 mod rows;
+mod verbs_rows;
 
 use std::num::NonZeroU32;
 
@@ -24,6 +25,7 @@ pub(crate) struct Options {
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     let mut rows = rows::all();
+    rows.extend(verbs_rows::all());
     rows.extend(api_rows::all());
     if let Some(filter) = &options.filter {
         rows.retain(|row| {

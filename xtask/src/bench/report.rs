@@ -127,6 +127,10 @@ denied         process_vm_writev and process_vm_readv are refused by a seccomp f
 UCX sm         UCX_TLS=sm,self on ordinary malloc memory (UCX_ALLOC_PRIO=heap)
 UCX posix      UCX_TLS=posix,self, its two-copy path, on malloc memory too
 UCX own        UCX_TLS=posix,self on buffers that UCX maps into both processes: one memcpy
+UCX tcp        on loopback; rc_verbs and rc_mlx5 are UCX on our device, with no other way allowed
+-c UD, -e      perftest's datagram queue pairs; its sleeping on completion events
+socket_wake    one way between two processes that sleep on a Unix socket
+*_connect      from nothing to connected and back; rdma_connect includes making its queue pairs
 ibv_reg_mr     with ibv_dereg_mr, against mlock with munlock, on resident 4 KiB pages
 api            the Rust API: writes are between its allocator's buffers in two processes, and each
                kind of registration includes undoing it, except cached (a hit) and reregister

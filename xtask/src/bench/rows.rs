@@ -1,6 +1,6 @@
 //! What the benchmark measures. A new comparison is one more row here.
 
-use super::measure::{Measure, ProcessVm, UcxSetup};
+use super::measure::{Measure, Mode, ProcessVm, UcxSetup};
 use super::report::{Target, Unit};
 
 pub(super) const KIB: u32 = 1 << 10;
@@ -36,13 +36,14 @@ fn bandwidth(
 ) -> Row {
     let iterations = iterations(length);
     let unit = if length < KIB { Unit::MessageRate } else { Unit::Bandwidth { length } };
-    let ours = Measure::Perftest { program, length, iterations, process_vm };
+    let ours = Measure::Perftest { program, mode: Mode::Plain, length, iterations, process_vm };
     versus(ours, Measure::Ucx { test, length, iterations, setup }, unit, target)
 }
 
 fn latency(program: &'static str, peer: Measure, most: f64) -> Row {
     let ours = Measure::Perftest {
         program,
+        mode: Mode::Plain,
         length: 8,
         iterations: 50_000,
         process_vm: ProcessVm::Allowed,
