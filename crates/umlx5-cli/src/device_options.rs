@@ -65,6 +65,11 @@ impl DeviceOptions {
         self.pcap.as_ref().map(start).transpose()
     }
 
+    /// The first card of that fabric, through the Rust API.
+    pub(crate) fn open_device(&self) -> Result<umlx5::Device> {
+        umlx5::Device::options().fabric(self.open_fabric()?.path()).open().map_err(one_line)
+    }
+
     fn settings(&self) -> Result<Settings> {
         if self.fabric.is_none()
             && self.card.is_none()

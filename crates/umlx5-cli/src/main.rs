@@ -16,6 +16,7 @@ mod library;
 mod os;
 mod run;
 mod shell;
+mod srp;
 
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
@@ -35,6 +36,8 @@ enum Command {
     Run(run::Run),
     Env(shell::Env),
     Cache(cache::Cache),
+    #[command(subcommand)]
+    Srp(srp::Srp),
     /// List the card models, and the capabilities that `run --cap` can override
     Cards,
 }
@@ -50,6 +53,7 @@ fn dispatch() -> Result<(), Failure> {
         Command::Run(run) => match run.execute()? {},
         Command::Env(env) => Ok(env.execute()?),
         Command::Cache(cache) => Ok(cache.execute()?),
+        Command::Srp(srp) => Ok(srp.execute()?),
         Command::Cards => Ok(cards::list()?),
     }
 }

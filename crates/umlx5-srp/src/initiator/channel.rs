@@ -121,7 +121,12 @@ impl Channel {
             && pools.free(&self.session.connection) >= Pools::keys_for(pieces(&command.memory))
     }
 
-    fn send_one(&mut self, batch: &mut Batch<'_>, mut command: Command, sent: Instant) -> Result<()> {
+    fn send_one(
+        &mut self,
+        batch: &mut Batch<'_>,
+        mut command: Command,
+        sent: Instant,
+    ) -> Result<()> {
         let (out, mut data) = (command.cdb.sends_data(), None);
         if command.length != 0 {
             match self.route.pools.map(batch, std::mem::take(&mut command.memory), out) {
@@ -137,7 +142,8 @@ impl Channel {
         let (lun, cdb) = (lun_address(command.lun), command.cdb.encode());
         let header = CommandHeader { tag: tag.into(), lun, cdb, ..CommandHeader::default() };
         let index = self.slots.insert(Slot { command, tag, sent, table: None, data, fate: None });
-        let (Slot { table, data, .. }, Route { domain, pools, .. }) = (&mut self.slots[index], &self.route);
+        let (Slot { table, data, .. }, Route { domain, pools, .. }) =
+            (&mut self.slots[index], &self.route);
         let remotes = data.as_ref().map_or(&[][..], Mapped::remotes);
         if remotes.len() > 1 {
             let list = Vec::from_iter(remotes.iter().map(|&remote| Descriptor::from(remote)));
@@ -261,7 +267,10 @@ impl Channel {
                 if let Some(index) = answered {
                     self.settle(index, Fate::Answered(response));
                 } else if let Some(managing) = self.managing.take_if(|it| it.tag == response.tag) {
-                    self.end_management(managing.task, response.code == Some(ResponseCode::COMPLETE));
+                    self.end_management(
+                        managing.task,
+                        response.code == Some(ResponseCode::COMPLETE),
+                    );
                 }
             }
         }

@@ -30,11 +30,18 @@ pub(super) enum Mapped {
 impl Pools {
     pub(super) fn new(domain: &Domain, wanted: Option<Registration>, keys: usize) -> Result<Self> {
         let has = domain.device().capabilities();
-        let pool = |access| domain.fmr_pool(FmrPoolOptions::new(keys, PAGES_PER_KEY, access).watermark(keys));
+        let pool = |access| {
+            domain.fmr_pool(FmrPoolOptions::new(keys, PAGES_PER_KEY, access).watermark(keys))
+        };
         let missing = match wanted {
-            None | Some(Registration::Fast) if has.fast_registration => return Ok(Self::Fast(keys)),
+            None | Some(Registration::Fast) if has.fast_registration => {
+                return Ok(Self::Fast(keys));
+            }
             None | Some(Registration::Fmr) if has.fmr => {
-                return Ok(Self::Fmr { readable: pool(Access::READ)?, writable: pool(Access::WRITE)? });
+                return Ok(Self::Fmr {
+                    readable: pool(Access::READ)?,
+                    writable: pool(Access::WRITE)?,
+                });
             }
             Some(Registration::Fast) => "fast registration",
             Some(Registration::Fmr) => "FMRs",
@@ -68,10 +75,19 @@ impl Pools {
     }
 
     /// Lets the target read `memory` if it is going `out`, and else write it.
-    pub(super) fn map(&self, batch: &mut Batch<'_>, memory: Memory, out: bool) -> Result<Mapped, Rejected<Memory>> {
+    pub(super) fn map(
+        &self,
+        batch: &mut Batch<'_>,
+        memory: Memory,
+        out: bool,
+    ) -> Result<Mapped, Rejected<Memory>> {
         match self {
-            Self::Fast(_) => batch.map(memory, if out { Access::READ } else { Access::WRITE }).map(Mapped::Fast),
-            Self::Fmr { readable, writable } => if out { readable } else { writable }.map(memory).map(Mapped::Fmr),
+            Self::Fast(_) => {
+                batch.map(memory, if out { Access::READ } else { Access::WRITE }).map(Mapped::Fast)
+            }
+            Self::Fmr { readable, writable } => {
+                if out { readable } else { writable }.map(memory).map(Mapped::Fmr)
+            }
         }
     }
 
@@ -105,7 +121,9 @@ impl Mapped {
             Self::Fmr(mapping) => mapping.unmap(id),
             Self::Fast(mapping) => match mapping.into_memory() {
                 Ok(memory) => return Some(memory),
-                Err(mapping) => batch.invalidate(id, mapping).expect("a channel retires only its own"),
+                Err(mapping) => {
+                    batch.invalidate(id, mapping).expect("a channel retires only its own")
+                }
             },
         }
         None

@@ -5,7 +5,8 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::Route;
 use crate::iu::layout::{
-    CommandHeader, Descriptor, Indirect, LoginRejection, LoginRequest, LoginResponse, ResponseHeader,
+    CommandHeader, Descriptor, Indirect, LoginRejection, LoginRequest, LoginResponse,
+    ResponseHeader,
 };
 use crate::iu::{Kind, RejectReason, flag, port_id};
 use crate::{Error, Result};
@@ -68,7 +69,7 @@ fn refusal(error: umlx5::Error) -> Error {
         && let Ok((rejection, _)) = LoginRejection::ref_from_prefix(private_data)
         && rejection.kind == Kind::LOGIN_REJECTION
     {
-        return Error::LoginRejected(RejectReason(rejection.reason.get()));
+        return Error::LoginRejected { reason: RejectReason(rejection.reason.get()) };
     }
     if matches!(error, umlx5::Error::TimedOut) { Error::TimedOut } else { error.into() }
 }

@@ -78,7 +78,19 @@ impl Initiator {
         let ((channel, info), recovery) = (route.reach()?, Recovery::new(route.options.timeouts));
         let (login, waiting, done, unfinished, alarm, pause, complaint) = Default::default();
         let channel = Some(channel);
-        Ok(Self { channel, login, route, info, waiting, done, unfinished, recovery, alarm, pause, complaint })
+        Ok(Self {
+            channel,
+            login,
+            route,
+            info,
+            waiting,
+            done,
+            unfinished,
+            recovery,
+            alarm,
+            pause,
+            complaint,
+        })
     }
 
     /// What the disk said of itself, with limits that this end can meet too.
@@ -143,7 +155,8 @@ impl Initiator {
                 return Some(done);
             } else if idle.spins() {
                 continue;
-            } else if let Poll::Ready(done) = self.poll_next(&mut Context::from_waker(&unparker())) {
+            } else if let Poll::Ready(done) = self.poll_next(&mut Context::from_waker(&unparker()))
+            {
                 return Some(done);
             }
             match self.deadline() {
@@ -188,7 +201,8 @@ impl Initiator {
     fn send(&mut self, now: Instant) -> bool {
         let before = self.waiting.len();
         self.pause.take_if(|end| *end <= now);
-        if let Some(channel) = self.channel.as_mut().filter(|_| before != 0 && self.pause.is_none()) {
+        if let Some(channel) = self.channel.as_mut().filter(|_| before != 0 && self.pause.is_none())
+        {
             channel.send(&mut self.waiting, now);
         }
         let went = self.waiting.len() != before;
@@ -199,7 +213,9 @@ impl Initiator {
     /// Deals with the commands that have left the channel, which has been `lost` or goes on.
     fn collect(&mut self, now: Instant, lost: Option<&Arc<Error>>) {
         let mut again = 0;
-        while let Some((mut command, fate)) = self.channel.as_mut().and_then(|it| it.ended.pop_front()) {
+        while let Some((mut command, fate)) =
+            self.channel.as_mut().and_then(|it| it.ended.pop_front())
+        {
             let verdict = match fate {
                 Fate::Answered(response) => command.judge(&response),
                 Fate::Unanswered => Err(Failure::Transient(Error::TimedOut)),
@@ -222,7 +238,13 @@ impl Initiator {
     }
 
     /// Returns a command that has been in trouble `since` then or longer, unless it is time it failed.
-    fn persevere(&mut self, mut command: Command, now: Instant, since: Instant, cause: &Arc<Error>) -> Option<Command> {
+    fn persevere(
+        &mut self,
+        mut command: Command,
+        now: Instant,
+        since: Instant,
+        cause: &Arc<Error>,
+    ) -> Option<Command> {
         if !self.recovery.gives_up(now, *command.troubled.get_or_insert(since)) {
             return Some(command);
         }
@@ -232,12 +254,17 @@ impl Initiator {
 
     fn recover(&mut self, now: Instant) {
         if let Some(login) = self.login.take_if(|login| login.is_finished()) {
-            self.end_login(now, login.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+            self.end_login(
+                now,
+                login.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+            );
         }
         let address = self.route.address;
         let step = self.recovery.step(now, self.channel.as_ref().and_then(Channel::oldest));
         match (step, &mut self.channel) {
-            (Step::Wait(time), _) => self.alarm = self.login.as_ref().map(|_| now + LOGIN_CHECK).or(time),
+            (Step::Wait(time), _) => {
+                self.alarm = self.login.as_ref().map(|_| now + LOGIN_CHECK).or(time)
+            }
             (Step::Probe, Some(channel)) => channel.probe(),
             (Step::Abort(tag), Some(channel)) => {
                 log::warn!("{address}: a command has timed out; aborting it");
@@ -268,7 +295,8 @@ impl Initiator {
 
     fn end_login(&mut self, now: Instant, outcome: Result<(Channel, DiskInfo)>) {
         let is_same = |new: &DiskInfo, old: &DiskInfo| {
-            (&new.name, &new.serial, new.block_size) == (&old.name, &old.serial, old.block_size) && new.blocks >= old.blocks
+            (&new.name, &new.serial, new.block_size) == (&old.name, &old.serial, old.block_size)
+                && new.blocks >= old.blocks
         };
         match outcome {
             Ok((channel, info)) if is_same(&info, &self.info) => {

@@ -69,7 +69,9 @@ impl Recovery {
                     return Step::Wait(Some(abort.min(probe)));
                 }
             }
-            (State::Aborting { until } | State::Resetting { until } | State::Down { until }, _) if now < until => {
+            (State::Aborting { until } | State::Resetting { until } | State::Down { until }, _)
+                if now < until =>
+            {
                 return Step::Wait(Some(until));
             }
             (State::Aborting { .. }, _) => (State::Resetting { until }, Step::Reset),

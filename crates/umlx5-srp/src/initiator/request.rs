@@ -82,7 +82,13 @@ impl Request {
     }
 
     /// The command for it, or its end if it cannot be sent.
-    pub(super) fn into_command(self, id: u64, disk: &DiskInfo, max_pieces: usize, domain: &Domain) -> Result<Command, Done> {
+    pub(super) fn into_command(
+        self,
+        id: u64,
+        disk: &DiskInfo,
+        max_pieces: usize,
+        domain: &Domain,
+    ) -> Result<Command, Done> {
         let (cdb, parameters) = match self.translate(disk, max_pieces, domain) {
             Ok(translated) => translated,
             Err(error) => return Err(Done { id, result: Err(error), memory: self.memory }),
@@ -93,13 +99,20 @@ impl Request {
         Ok(Command { id, then_flush, kept, ..Command::new(disk.lun, cdb, data) })
     }
 
-    fn translate(&self, disk: &DiskInfo, max_pieces: usize, domain: &Domain) -> Result<(Cdb, Option<Buffer>)> {
+    fn translate(
+        &self,
+        disk: &DiskInfo,
+        max_pieces: usize,
+        domain: &Domain,
+    ) -> Result<(Cdb, Option<Buffer>)> {
         let (&Self { action, offset, length, .. }, block) = (self, disk.block_size as u64);
         if !offset.is_multiple_of(block) || !length.is_multiple_of(block) {
             return Err(Error::Unaligned { offset, length, block_size: disk.block_size });
         }
         let limit = match action {
-            Action::Discard if disk.max_discard == 0 => return Err(Error::Unsupported("discarding")),
+            Action::Discard if disk.max_discard == 0 => {
+                return Err(Error::Unsupported("discarding"));
+            }
             Action::Zero { .. } if disk.max_zero == 0 => return Err(Error::Unsupported("zeroing")),
             Action::Discard => disk.max_discard,
             Action::Zero { .. } => disk.max_zero,
@@ -114,9 +127,10 @@ impl Request {
             Action::Write => (Cdb::Write { extent, fua: self.is_durable && disk.fua }, None),
             // To WRITE SAME, no blocks would mean all that follow.
             _ if length == 0 => (Cdb::Write { extent, fua: false }, None),
-            Action::Zero { may_free } => {
-                (Cdb::WriteSame { extent, unmap: may_free }, Some(domain.allocate(disk.block_size)?))
-            }
+            Action::Zero { may_free } => (
+                Cdb::WriteSame { extent, unmap: may_free },
+                Some(domain.allocate(disk.block_size)?),
+            ),
             Action::Discard => {
                 let list = encode_unmap(extent);
                 (Cdb::Unmap { length: list.len() }, Some(copy(domain, &list)?))
@@ -170,7 +184,8 @@ impl Command {
     pub(super) fn judge(&self, response: &Response) -> Result<(), Failure> {
         let needs_all = self.cdb.sends_data() || matches!(self.cdb, Cdb::Read { .. });
         let sense = response.sense.filter(|_| response.status == Status::CHECK_CONDITION);
-        let is_good = response.status == Status::GOOD || sense.is_some_and(|sense| sense.key == SenseKey::RECOVERED_ERROR);
+        let is_good = response.status == Status::GOOD
+            || sense.is_some_and(|sense| sense.key == SenseKey::RECOVERED_ERROR);
         Err(match (response.status, sense) {
             _ if response.code.is_some_and(|code| code != ResponseCode::COMPLETE) => {
                 Failure::Final(Error::Protocol("it did not understand a command"))

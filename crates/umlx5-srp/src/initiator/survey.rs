@@ -31,15 +31,15 @@ pub(super) fn disk(channel: &mut Channel, lun: u16) -> Result<DiskInfo> {
         return Err(Error::NoSuchDisk(lun));
     }
     info.learn_capacity(&ask(Cdb::ReadCapacity16 { room })?);
-    if !info.block_size.is_power_of_two() || info.block_size > MAX_TRANSFER {
-        return Err(Error::Unsupported("blocks whose size is a power of two, up to 1 MiB"));
+    if !DiskInfo::is_block_size(info.block_size) {
+        return Err(Error::Unsupported("blocks of a power of two from 512 to 65536 bytes"));
     }
     let mut optional = |cdb| match ask(cdb) {
         Err(Error::Sense(sense)) if sense.key == SenseKey::ILLEGAL_REQUEST => Ok(Vec::new()),
         answer => answer,
     };
     info.learn_modes(&optional(Cdb::ModeSense { asked: DiskInfo::MODES, room })?);
-    let inquiry = |page: Page| Cdb::Inquiry { page: Some(page.0), room };
+    let inquiry = |page: Page| Cdb::Inquiry { page: Some(page), room };
     let supported = optional(inquiry(Page::SUPPORTED))?;
     for page in DiskInfo::PAGES {
         let is_there = supported.iter().skip(4).any(|&code| code == page.0);

@@ -100,7 +100,7 @@ pub mod flag {
     pub const DATA_IN_UNDER: u8 = 1 << 5;
 }
 
-/// The identifier of a port. For a target, Linux calls its halves `id_ext` and `ioc_guid`.
-pub fn port_id(extension: u64, guid: u64) -> [u8; 16] {
-    (u128::from(extension) << 64 | u128::from(guid)).to_be_bytes()
+/// The identifier of the target port whose `id_ext` and `ioc_guid` are both `guid`.
+pub fn port_id(guid: u64) -> [u8; 16] {
+    (u128::from(guid) << 64 | u128::from(guid)).to_be_bytes()
 }

@@ -19,6 +19,8 @@ pub enum Request<'a> {
     Management(&'a Management),
     /// It is leaving.
     Logout,
+    /// It has taken the credits that the target sent unasked.
+    CreditResponse,
 }
 
 /// A SCSI command and its buffers.
@@ -61,7 +63,8 @@ impl<'a> Request<'a> {
             Kind::COMMAND => Command::decode(unit, immediate).map(Self::Command),
             Kind::MANAGEMENT => Ok(Self::Management(take(&mut &*unit)?)),
             Kind::INITIATOR_LOGOUT => Ok(Self::Logout),
-            Kind::CREDIT_RESPONSE | Kind::EVENT_RESPONSE => Err(LogoutReason::UNASKED_RESPONSE),
+            Kind::CREDIT_RESPONSE => Ok(Self::CreditResponse),
+            Kind::EVENT_RESPONSE => Err(LogoutReason::UNASKED_RESPONSE),
             _ => Err(LogoutReason::INVALID_TYPE),
         }
     }
@@ -114,7 +117,9 @@ fn describe<'a>(
     }
 }
 
-fn take<'a, T: FromBytes + zerocopy::Immutable>(rest: &mut &'a [u8]) -> Result<&'a T, LogoutReason> {
+fn take<'a, T: FromBytes + zerocopy::Immutable>(
+    rest: &mut &'a [u8],
+) -> Result<&'a T, LogoutReason> {
     Ok(&take_many(rest, 1)?[0])
 }
 

@@ -66,19 +66,6 @@ impl Response {
     /// The most that [`Self::encode`] makes.
     pub const MAX_BYTES: usize = 64;
 
-    /// The end of a command whose buffers have `sizes`, and that had so many bytes for each or failed.
-    pub fn of(tag: u64, sizes: [usize; 2], outcome: Result<[usize; 2], Sense>) -> Self {
-        let (lengths, sense) = (outcome.unwrap_or_default(), outcome.err());
-        let residuals = [0, 1].map(|side| sizes[side].wrapping_sub(lengths[side]).cast_signed() as i64);
-        let status = sense.map_or(Status::GOOD, |_| Status::CHECK_CONDITION);
-        Self { tag, status, sense, residuals, ..Self::default() }
-    }
-
-    /// The end of a task management function.
-    pub fn of_function(tag: u64, code: ResponseCode) -> Self {
-        Self { tag, code: Some(code), ..Self::default() }
-    }
-
     fn decode(unit: &[u8]) -> Option<Self> {
         let (header, data) = ResponseHeader::ref_from_prefix(unit).ok()?;
         let has = |flag: u8| header.flags & flag != 0;

@@ -137,7 +137,8 @@ impl Client {
         self.input.copy_within(self.unread.clone(), 0);
         self.unread = 0..self.unread.len();
         // Much of a payload goes straight to where the target will fetch it.
-        let mut upload = self.upload.as_mut().filter(|it| it.left >= MAX_MESSAGE && !it.job.data.is_empty());
+        let mut upload =
+            self.upload.as_mut().filter(|it| it.left >= MAX_MESSAGE && !it.job.data.is_empty());
         let direct = upload.as_mut().and_then(|upload| upload.room());
         let room = direct.unwrap_or(&mut self.input[self.unread.end..]);
         let count = match (&self.socket).read(room) {
@@ -174,12 +175,14 @@ impl Client {
         } else if self.stage == Stage::Transmission {
             let Ok((header, _)) = RequestHeader::read_from_prefix(input) else { return false };
             self.unread.start += size_of::<RequestHeader>();
-            let mut job = Job::new(index, header, offer.check(&header).err().unwrap_or(Errno::NONE));
+            let mut job =
+                Job::new(index, header, offer.check(&header).err().unwrap_or(Errno::NONE));
             if header.magic != REQUEST_MAGIC || job.command() == Command::DISCONNECT {
                 self.stage = Stage::Over;
                 return true;
             }
-            let left = if job.command() == Command::WRITE { header.length.get() as usize } else { 0 };
+            let left =
+                if job.command() == Command::WRITE { header.length.get() as usize } else { 0 };
             if left != 0 && job.error == Errno::NONE {
                 jobs.make_room(&mut job);
             }
@@ -214,7 +217,8 @@ impl Client {
             *slice = IoSlice::new(&output.bytes()[if place == 0 { self.sent } else { 0 }..]);
             offered += slice.len();
         }
-        let (slices, nothing) = (&slices[..self.output.len().min(SLICES)], &mut SendAncillaryBuffer::default());
+        let (slices, nothing) =
+            (&slices[..self.output.len().min(SLICES)], &mut SendAncillaryBuffer::default());
         let count = match rustix::net::sendmsg(&self.socket, slices, nothing, SendFlags::NOSIGNAL) {
             Ok(count) => count,
             Err(errno) if is_temporary(&errno.into()) => 0,
@@ -226,7 +230,9 @@ impl Client {
         };
         self.ready.set(PollFlags::OUT, count == offered);
         self.sent += count;
-        while let Some(output) = self.output.pop_front_if(|output| output.bytes().len() <= self.sent) {
+        while let Some(output) =
+            self.output.pop_front_if(|output| output.bytes().len() <= self.sent)
+        {
             self.sent -= output.bytes().len();
             self.weight -= output.weight();
         }

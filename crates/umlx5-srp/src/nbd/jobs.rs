@@ -184,7 +184,9 @@ impl Jobs {
             (Ok(()), Part::Patch(offset, bytes, skew), Ok(mut block)) => {
                 block[skew..][..bytes.len()].copy_from_slice(&bytes);
                 let part = self.parts.insert((index, Part::Other));
-                return self.disk.submit(part as u64, job.with_flags(Request::write(offset, block)));
+                return self
+                    .disk
+                    .submit(part as u64, job.with_flags(Request::write(offset, block)));
             }
             (Ok(()), Part::Read(offset), Ok(buffer)) => job.data.push((offset, buffer)),
             (Ok(()), Part::Other, _) => {}

@@ -86,7 +86,8 @@ impl Export {
                 Some(Duration::ZERO)
             } else if idle.spins() {
                 Some(Duration::ZERO)
-            } else if let Poll::Ready(done) = jobs.disk.poll_next(&mut Context::from_waker(&waker)) {
+            } else if let Poll::Ready(done) = jobs.disk.poll_next(&mut Context::from_waker(&waker))
+            {
                 jobs.complete(done);
                 Some(Duration::ZERO)
             } else {
@@ -111,7 +112,8 @@ impl Export {
             return Ok(());
         }
         let events = Vec::from_iter(polled.iter().map(PollFd::revents));
-        let watched = clients.iter_mut().map(|(_, client)| client).filter(|client| is_watched(client));
+        let watched =
+            clients.iter_mut().map(|(_, client)| client).filter(|client| is_watched(client));
         for (client, &events) in watched.zip(&events[2..]) {
             let is_over = events.intersects(PollFlags::HUP | PollFlags::ERR);
             client.ready |= if is_over { PollFlags::IN | PollFlags::OUT } else { events };
@@ -162,7 +164,8 @@ fn turn(clients: &mut Slab<Client>, jobs: &mut Jobs, offer: &Offer) -> bool {
 
 fn offer(disk: &DiskInfo) -> Offer {
     // With less at a time, one request could become millions of commands.
-    let is_ample = |blocks: u64| blocks >= (MAX_TRANSFER / disk.block_size) as u64 && !disk.read_only;
+    let is_ample =
+        |blocks: u64| blocks >= (MAX_TRANSFER / disk.block_size) as u64 && !disk.read_only;
     let optional = [
         (flag::READ_ONLY, disk.read_only),
         (flag::SEND_TRIM, is_ample(disk.max_discard)),
@@ -181,7 +184,9 @@ fn bind(path: &Path) -> io::Result<UnixListener> {
         }
         match UnixStream::connect(path) {
             Ok(_) => return Err(io::Error::other("another program listens there")),
-            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => fs::remove_file(path)?,
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                fs::remove_file(path)?
+            }
             Err(error) => return Err(error),
         }
     }

@@ -106,7 +106,9 @@ pub struct Offer {
 pub enum Stage {
     /// The client has yet to send its flags.
     Greeted,
-    Options { pads: bool },
+    Options {
+        pads: bool,
+    },
     Transmission,
     /// The connection is to be closed.
     Over,
@@ -115,7 +117,12 @@ pub enum Stage {
 impl Offer {
     /// Answers the message at the start of `input` in `output`. Returns its length and the next stage,
     /// or `None` if it is not all there.
-    pub fn negotiate(&self, stage: Stage, input: &[u8], output: &mut Vec<u8>) -> Option<(usize, Stage)> {
+    pub fn negotiate(
+        &self,
+        stage: Stage,
+        input: &[u8],
+        output: &mut Vec<u8>,
+    ) -> Option<(usize, Stage)> {
         let Stage::Options { pads } = stage else {
             let flags = U32::read_from_prefix(input).ok()?.0.get();
             let options = Stage::Options { pads: flags & NO_ZEROES == 0 };
@@ -126,7 +133,8 @@ impl Offer {
         if header.magic != OPTION_MAGIC || length > MAX_MESSAGE {
             return Some((0, Stage::Over));
         }
-        let (choice, data) = (Choice(header.choice.get()), rest.get(..header.length.get() as usize)?);
+        let (choice, data) =
+            (Choice(header.choice.get()), rest.get(..header.length.get() as usize)?);
         let export = [&self.size.to_be_bytes()[..], &self.flags.to_be_bytes()].concat();
         let mut reply = |answer: Answer, data: &[u8]| {
             output.extend(OPTION_REPLY_MAGIC.to_be_bytes());

@@ -266,6 +266,7 @@ pub fn decode_unmap(list: &[u8]) -> Result<Vec<Extent>, Sense> {
     if descriptors.len() > MAX_UNMAP_EXTENTS {
         return Err(Sense::INVALID_PARAMETER);
     }
-    let extent = |it: &[u8; UNMAP_DESCRIPTOR]| Extent { start: get(it, 0..8), blocks: get(it, 8..12) };
+    let extent =
+        |it: &[u8; UNMAP_DESCRIPTOR]| Extent { start: get(it, 0..8), blocks: get(it, 8..12) };
     Ok(descriptors.iter().map(extent).collect())
 }

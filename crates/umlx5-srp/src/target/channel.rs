@@ -62,11 +62,25 @@ pub(super) struct Channel<'a> {
 }
 
 impl<'a> Channel<'a> {
-    pub(super) fn new(wire: Wire, disks: &'a Arc<[Disk]>, place: &'a Place<'a>, inbox: Inbox) -> Self {
+    pub(super) fn new(
+        wire: Wire,
+        disks: &'a Arc<[Disk]>,
+        place: &'a Place<'a>,
+        inbox: Inbox,
+    ) -> Self {
         let (wire, workers) = (Arc::new(wire), Workers::new(disks.clone(), inbox.clone()));
         let tasks = Tasks::new(wire.clone(), disks, &place.attentions, workers);
         let (disks, unit) = (disks.len(), Vec::new());
-        Self { wire, tasks, place, inbox, disks, outstanding: 0, awaits_credit_response: false, unit }
+        Self {
+            wire,
+            tasks,
+            place,
+            inbox,
+            disks,
+            outstanding: 0,
+            awaits_credit_response: false,
+            unit,
+        }
     }
 
     /// Returns once nothing more of this channel's can reach a disk.
@@ -95,7 +109,9 @@ impl<'a> Channel<'a> {
                 self.complete(completion)?;
             } else if idle.spins() {
                 continue;
-            } else if let Poll::Ready(completion) = self.wire.cq.poll_next(&mut Context::from_waker(&waker)) {
+            } else if let Poll::Ready(completion) =
+                self.wire.cq.poll_next(&mut Context::from_waker(&waker))
+            {
                 self.complete(completion)?;
             } else {
                 self.sleep()?;
@@ -127,7 +143,9 @@ impl<'a> Channel<'a> {
 
     fn heed(&mut self, message: Message) -> Result<(), End> {
         match message {
-            Message::Performed { task, data, outcome } => self.tasks.performed_elsewhere(task, data, outcome)?,
+            Message::Performed { task, data, outcome } => {
+                self.tasks.performed_elsewhere(task, data, outcome)?
+            }
             Message::Abort(abort) => self.tasks.abort(&abort),
             Message::Aborted(tag) => self.answer_management(tag, ResponseCode::COMPLETE),
             Message::End(reason) => return Err(End::Logout(reason)),
@@ -207,7 +225,8 @@ impl<'a> Channel<'a> {
     }
 
     fn say_goodbye(&self, reason: LogoutReason) {
-        let logout = Notice { kind: Kind::TARGET_LOGOUT, value: reason.0.into(), ..Notice::default() };
+        let logout =
+            Notice { kind: Kind::TARGET_LOGOUT, value: reason.0.into(), ..Notice::default() };
         if self.wire.connection.post(LOGOUT, Op::send(logout.as_bytes())).is_ok() {
             while self.wire.cq.wait(PARTING).is_ok_and(|completion| completion.id != LOGOUT) {}
         }

@@ -117,8 +117,13 @@ impl Disk {
     }
 
     /// A disk on any storage. Initiators know it by the low 60 bits of `id`.
-    pub fn new(storage: impl Storage + 'static, block_size: usize, blocks: u64, id: u64) -> Result<Self> {
-        let is_usual = block_size.is_power_of_two() && (BLOCK..=64 << 10).contains(&block_size);
+    pub fn new(
+        storage: impl Storage + 'static,
+        block_size: usize,
+        blocks: u64,
+        id: u64,
+    ) -> Result<Self> {
+        let is_usual = DiskInfo::is_block_size(block_size);
         if !is_usual || blocks == 0 || blocks.checked_mul(block_size as u64).is_none() {
             return Err(Error::Invalid(
                 "a disk has under 2^64 bytes, in blocks of a power of two from 512 to 65536",
@@ -150,14 +155,22 @@ impl Disk {
     pub(super) fn flush(&self) -> io::Result<()> {
         let mut failure = lock(&self.flush_failure);
         match *failure {
-            Some(kind) => Err(io::Error::new(kind, "an earlier flush failed, and may have lost data")),
+            Some(kind) => {
+                Err(io::Error::new(kind, "an earlier flush failed, and may have lost data"))
+            }
             None if self.info.read_only => Ok(()),
             None => self.storage.flush().inspect_err(|error| *failure = Some(error.kind())),
         }
     }
 
     /// Makes `length` bytes at `offset` repeat `block`.
-    pub(super) fn fill(&self, block: &[u8], offset: u64, length: u64, may_free: bool) -> io::Result<()> {
+    pub(super) fn fill(
+        &self,
+        block: &[u8],
+        offset: u64,
+        length: u64,
+        may_free: bool,
+    ) -> io::Result<()> {
         let is_zero = block.iter().all(|&byte| byte == 0);
         if length == 0 || is_zero && self.storage.zero(offset, length, may_free)? {
             return Ok(());

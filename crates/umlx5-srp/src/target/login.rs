@@ -41,7 +41,8 @@ pub(super) fn answer(target: &Shared, request: Request) {
     }
     let keeps = login.flags & flag::CHANNEL_ACTION == flag::KEEP_OTHER_CHANNELS;
     let (inbox, messages) = Inbox::of_this_thread();
-    let Some(place) = target.roll.enter(login.initiator, keeps, inbox.clone(), target.disks.len()) else {
+    let Some(place) = target.roll.enter(login.initiator, keeps, inbox.clone(), target.disks.len())
+    else {
         let why = "a later login replaced it, or there is no room for a channel";
         return reject(request, RejectReason::TOO_MANY_CHANNELS, &why);
     };
@@ -60,7 +61,8 @@ pub(super) fn answer(target: &Shared, request: Request) {
         max_request: login.max_request,
         max_response: crate::narrow(Response::MAX_BYTES).into(),
         formats: flag::DIRECT_AND_INDIRECT.into(),
-        flags: immediate.map_or(0, |_| flag::IMMEDIATE_DATA) | if place.had_others { others } else { 0 },
+        flags: immediate.map_or(0, |_| flag::IMMEDIATE_DATA)
+            | if place.had_others { others } else { 0 },
         ..LoginResponse::default()
     };
     match request.accept(qp, response.as_bytes()) {

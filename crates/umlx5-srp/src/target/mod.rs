@@ -53,7 +53,12 @@ impl TargetOptions {
     }
 
     /// Starts serving `disks` at `address`, as logical units 0, 1 and so on.
-    pub fn serve(self, device: &Device, address: SocketAddr, mut disks: Vec<Disk>) -> Result<Target> {
+    pub fn serve(
+        self,
+        device: &Device,
+        address: SocketAddr,
+        mut disks: Vec<Disk>,
+    ) -> Result<Target> {
         at_most("the number of disks", disks.len() as u64, MAX_DISKS)?;
         let guid = disks.first().ok_or(Error::Invalid("a target needs a disk"))?.id;
         disks.iter_mut().zip(0..).for_each(|(disk, lun)| disk.info.lun = lun);
@@ -87,7 +92,8 @@ impl Shared {
         let waker = unparker();
         thread::scope(|scope| {
             while !self.roll.is_closed() {
-                let Poll::Ready(request) = listener.poll_next(&mut Context::from_waker(&waker)) else {
+                let Poll::Ready(request) = listener.poll_next(&mut Context::from_waker(&waker))
+                else {
                     thread::park();
                     continue;
                 };

@@ -19,7 +19,11 @@ use crate::scsi::Sense;
 const MAX_CHANNELS: usize = 256;
 
 pub(super) enum Message {
-    Performed { task: usize, data: Buffer, outcome: Result<(), Sense> },
+    Performed {
+        task: usize,
+        data: Buffer,
+        outcome: Result<(), Sense>,
+    },
     Abort(Arc<Abort>),
     /// The task management function with this tag is complete.
     Aborted(u64),
@@ -97,7 +101,13 @@ pub(super) struct Place<'a> {
 impl Roll {
     /// Enters a channel, ends the initiator's others unless it `keeps` them, and waits until those
     /// that are ending have gone. `None` if there is no room, or it is itself ended meanwhile.
-    pub(super) fn enter(&self, initiator: [u8; 16], keeps: bool, inbox: Inbox, disks: usize) -> Option<Place<'_>> {
+    pub(super) fn enter(
+        &self,
+        initiator: [u8; 16],
+        keeps: bool,
+        inbox: Inbox,
+        disks: usize,
+    ) -> Option<Place<'_>> {
         let mut entries = lock(&self.entries);
         let (mut had_others, mut attentions) = (false, None);
         for (_, other) in entries.all.iter_mut().filter(|(_, it)| it.initiator == initiator) {
@@ -117,7 +127,8 @@ impl Roll {
         let index = entries.all.insert(entry);
         let place = Place { roll: self, index, initiator, attentions, had_others };
         let must_wait = |Entries { all, .. }: &mut Entries| {
-            !all[index].is_ending && all.iter().any(|(_, it)| it.initiator == initiator && it.is_ending)
+            !all[index].is_ending
+                && all.iter().any(|(_, it)| it.initiator == initiator && it.is_ending)
         };
         let waited = self.changed.wait_while(entries, must_wait);
         let is_ending = waited.unwrap_or_else(PoisonError::into_inner).all[index].is_ending;

@@ -83,7 +83,12 @@ pub(super) struct Tasks<'a> {
 }
 
 /// The response to a command with buffers of `offered` bytes, which had use for `used`.
-fn response(tag: u64, offered: [usize; 2], used: [usize; 2], outcome: Result<(), Sense>) -> Response {
+fn response(
+    tag: u64,
+    offered: [usize; 2],
+    used: [usize; 2],
+    outcome: Result<(), Sense>,
+) -> Response {
     let signed = |size: usize| i64::from(crate::narrow(size));
     Response {
         tag,
@@ -95,9 +100,25 @@ fn response(tag: u64, offered: [usize; 2], used: [usize; 2], outcome: Result<(),
 }
 
 impl<'a> Tasks<'a> {
-    pub(super) fn new(wire: Arc<Wire>, disks: &'a [Disk], attentions: &'a Attentions, workers: Workers) -> Self {
+    pub(super) fn new(
+        wire: Arc<Wire>,
+        disks: &'a [Disk],
+        attentions: &'a Attentions,
+        workers: Workers,
+    ) -> Self {
         let (all, waiting, responses, memory, is_exclusive, aborted) = Default::default();
-        Self { workers, all, waiting, memory, is_exclusive, wire, disks, attentions, responses, aborted }
+        Self {
+            workers,
+            all,
+            waiting,
+            memory,
+            is_exclusive,
+            wire,
+            disks,
+            attentions,
+            responses,
+            aborted,
+        }
     }
 
     pub(super) fn add(&mut self, command: &Command<'_>, lun: Option<usize>) {
@@ -106,13 +127,17 @@ impl<'a> Tasks<'a> {
         let planned = match (command.buffers, attribute) {
             (None, _) => Err(Sense::INVALID_UNIT_FIELD),
             (Some(buffers), Attribute::SIMPLE | Attribute::HEAD_OF_QUEUE | Attribute::ORDERED) => {
-                Work::plan(&command.header.cdb, self.disks, lun, self.attentions).map(|work| (work, buffers))
+                Work::plan(&command.header.cdb, self.disks, lun, self.attentions)
+                    .map(|work| (work, buffers))
             }
             _ => Err(Sense::INVALID_MESSAGE),
         };
-        let mut refuse = |used, sense| self.responses.push_back(response(tag, offered, used, Err(sense)));
+        let mut refuse =
+            |used, sense| self.responses.push_back(response(tag, offered, used, Err(sense)));
         let (work, buffers) = match planned {
-            Ok((work, _)) if work.sizes()[OUT] > offered[OUT] => return refuse(work.sizes(), Sense::INVALID_UNIT_FIELD),
+            Ok((work, _)) if work.sizes()[OUT] > offered[OUT] => {
+                return refuse(work.sizes(), Sense::INVALID_UNIT_FIELD);
+            }
             Ok(planned) => planned,
             Err(sense) => return refuse([0; 2], sense),
         };
@@ -212,7 +237,12 @@ impl<'a> Tasks<'a> {
         }
     }
 
-    pub(super) fn performed_elsewhere(&mut self, index: usize, data: Buffer, outcome: Result<(), Sense>) -> Result<()> {
+    pub(super) fn performed_elsewhere(
+        &mut self,
+        index: usize,
+        data: Buffer,
+        outcome: Result<(), Sense>,
+    ) -> Result<()> {
         self.workers.note_end();
         self.performed(index, data, outcome)
     }

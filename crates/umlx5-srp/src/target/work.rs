@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use super::Disk;
 use crate::DiskInfo;
-use crate::scsi::{Cdb, Extent, Page, Sense, decode_unmap, encode_luns};
+use crate::scsi::{Cdb, Extent, Sense, decode_unmap, encode_luns};
 
 /// What each disk has yet to tell one initiator, on any of its channels.
 pub(super) struct Attentions(Vec<AtomicU8>);
@@ -48,7 +48,12 @@ pub(super) enum Access {
 
 impl Work {
     /// Checks `cdb` for the disk at `lun`, if there is one.
-    pub(super) fn plan(cdb: &[u8; 16], disks: &[Disk], lun: Option<usize>, attentions: &Attentions) -> Result<Self, Sense> {
+    pub(super) fn plan(
+        cdb: &[u8; 16],
+        disks: &[Disk],
+        lun: Option<usize>,
+        attentions: &Attentions,
+    ) -> Result<Self, Sense> {
         let answer = |mut data: Vec<u8>, room: usize| {
             data.truncate(room);
             Ok(Self::Answer(data))
@@ -57,9 +62,11 @@ impl Work {
         let pending = || lun.map_or(Some(Sense::NO_SUCH_UNIT), |lun| attentions.take(lun));
         // These are answered whatever is pending.
         let info = match (cdb, info) {
-            (Ok(Cdb::Inquiry { page: None, room }), _) => return answer(DiskInfo::inquiry(info), room),
+            (Ok(Cdb::Inquiry { page: None, room }), _) => {
+                return answer(DiskInfo::inquiry(info), room);
+            }
             (Ok(Cdb::Inquiry { page: Some(page), room }), Some(info)) => {
-                return answer(info.page(Page(page))?, room);
+                return answer(info.page(page)?, room);
             }
             (Ok(Cdb::ReportLuns { select: select @ 0..=2, room }), _) => {
                 // Selection 1 is of well-known logical units, and there are none.
@@ -69,7 +76,10 @@ impl Work {
             (Ok(Cdb::RequestSense { descriptor_format, room }), _) => {
                 let sense = pending().unwrap_or(Sense::NONE);
                 let (fixed, descriptor) = (sense.to_fixed(), sense.to_descriptor());
-                return answer(if descriptor_format { descriptor.into() } else { fixed.into() }, room);
+                return answer(
+                    if descriptor_format { descriptor.into() } else { fixed.into() },
+                    room,
+                );
             }
             _ => pending().map_or(info.ok_or(Sense::NO_SUCH_UNIT), Err)?,
         };
@@ -92,7 +102,9 @@ impl Work {
                 Access::Fill { offset, length, block: info.block_size, may_free: unmap }
             }
             Cdb::Unmap { length } => Access::Unmap { list: length },
-            Cdb::SynchronizeCache(extent) => locate(info, extent, u64::MAX).map(|_| Access::Flush)?,
+            Cdb::SynchronizeCache(extent) => {
+                locate(info, extent, u64::MAX).map(|_| Access::Flush)?
+            }
             _ => return Err(Sense::INVALID_FIELD),
         };
         Ok(Self::Access(info.lun.into(), access))
@@ -106,7 +118,9 @@ impl Work {
             Self::Access(_, Access::Flush) => [0, 0],
             Self::Access(
                 _,
-                Access::Write { length: bytes, .. } | Access::Fill { block: bytes, .. } | Access::Unmap { list: bytes },
+                Access::Write { length: bytes, .. }
+                | Access::Fill { block: bytes, .. }
+                | Access::Unmap { list: bytes },
             ) => [bytes, 0],
         }
     }
@@ -116,7 +130,9 @@ impl Access {
     /// Does it if that is quick, as it is when it goes no further than the page cache.
     pub(super) fn try_now(self, disk: &Disk, data: &mut [u8]) -> Option<Result<(), Sense>> {
         match self {
-            Self::Read { offset, fua: false, .. } => disk.storage.read_at_once(data, offset).then_some(Ok(())),
+            Self::Read { offset, fua: false, .. } => {
+                disk.storage.read_at_once(data, offset).then_some(Ok(()))
+            }
             Self::Write { fua: false, .. } => Some(self.perform(disk, data)),
             _ => None,
         }
@@ -126,9 +142,15 @@ impl Access {
     pub(super) fn perform(self, disk: &Disk, data: &mut [u8]) -> Result<(), Sense> {
         let flush_if = |fua: bool| if fua { disk.flush() } else { Ok(()) };
         let outcome = match self {
-            Self::Read { offset, fua, .. } => flush_if(fua).and_then(|()| disk.storage.read(data, offset)),
-            Self::Write { offset, fua, .. } => disk.storage.write(data, offset).and_then(|()| flush_if(fua)),
-            Self::Fill { offset, length, may_free, .. } => disk.fill(data, offset, length, may_free),
+            Self::Read { offset, fua, .. } => {
+                flush_if(fua).and_then(|()| disk.storage.read(data, offset))
+            }
+            Self::Write { offset, fua, .. } => {
+                disk.storage.write(data, offset).and_then(|()| flush_if(fua))
+            }
+            Self::Fill { offset, length, may_free, .. } => {
+                disk.fill(data, offset, length, may_free)
+            }
             Self::Unmap { .. } => {
                 let zeros = vec![0; disk.info.block_size];
                 let free = |(offset, length)| disk.fill(&zeros, offset, length, true);
