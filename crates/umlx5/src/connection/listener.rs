@@ -1,7 +1,7 @@
 //! Taking connections.
 
 use std::collections::VecDeque;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -16,7 +16,7 @@ use super::watched::Watched;
 use super::{Connection, Tether, first_usable, socket_address};
 use crate::error::{at_most, or_reject};
 use crate::wake::block_on;
-use crate::{Device, Error, QueuePair, Rejected, Result};
+use crate::{Device, Error, Port, QueuePair, Rejected, Result};
 
 /// Requests beyond these wait at their senders, who ask again.
 const BACKLOG: usize = 1024;
@@ -111,6 +111,12 @@ impl Request {
         self.link.peer
     }
 
+    /// The network address that the connection would be tied to, or `None` for a peer on this
+    /// device's own fabric. A peer that lies about this hears nothing, so it serves to admit peers.
+    pub fn network_origin(&self) -> Result<Option<IpAddr>> {
+        Ok(origin(self.device.port()?, self.incoming.route.path.remote_gid()))
+    }
+
     /// What the peer sent along, padded with zeros to 56 bytes.
     pub fn private_data(&self) -> &[u8] {
         &self.incoming.offer.private_data
@@ -157,6 +163,11 @@ impl Request {
     }
 }
 
+/// Only an Ethernet link, which has no LIDs, leads out of the fabric.
+fn origin(own: Port, gid: [u8; 16]) -> Option<IpAddr> {
+    (own.lid == 0 && gid != own.gid).then(|| Ipv6Addr::from(gid).to_canonical())
+}
+
 impl fmt::Debug for Listener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Listener({})", self.local_address())
@@ -166,5 +177,20 @@ impl fmt::Debug for Listener {
 impl fmt::Debug for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Request({} to {})", self.peer_address(), self.local_address())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_another_gid_on_ethernet_has_a_network_origin() {
+        let gid = |text: &str| text.parse::<Ipv6Addr>().unwrap().octets();
+        let ethernet = Port { active: true, lid: 0, gid: gid("::ffff:192.0.2.1"), mtu: 1024 };
+        assert_eq!(origin(ethernet, gid("::ffff:192.0.2.2")), "192.0.2.2".parse().ok());
+        assert_eq!(origin(ethernet, gid("2001:db8::2")), "2001:db8::2".parse().ok());
+        assert_eq!(origin(ethernet, ethernet.gid), None);
+        assert_eq!(origin(Port { lid: 1, ..ethernet }, gid("fe80::2")), None);
     }
 }

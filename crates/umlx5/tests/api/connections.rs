@@ -22,7 +22,9 @@ fn ask(domain: &Domain, address: SocketAddr, data: &[u8]) -> (Connecting, Comple
 fn accept(domain: &Domain, listener: &Listener) -> (Connection, CompletionQueue) {
     let End { qp, cq } = end(domain);
     qp.receive(7, Buffer::from(vec![0; 5])).unwrap();
-    (listener.wait(PATIENCE).unwrap().accept(qp, b"welcome").unwrap(), cq)
+    let request = listener.wait(PATIENCE).unwrap();
+    assert_eq!(request.network_origin().unwrap(), None);
+    (request.accept(qp, b"welcome").unwrap(), cq)
 }
 
 fn padded(data: &[u8], length: usize) -> Vec<u8> {
