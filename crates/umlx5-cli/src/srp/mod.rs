@@ -10,7 +10,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
-use signal_hook::consts::{SIGINT, SIGPIPE, SIGTERM};
+use signal_hook::consts::{SIGINT, SIGPIPE, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 use umlx5_srp::InitiatorOptions;
 
@@ -74,9 +74,12 @@ impl log::Log for StandardError {
     fn flush(&self) {}
 }
 
-/// The signals that end a server. A second one ends it at once, and a closed log does not.
+/// The signals that end a server. A second one ends it at once. A closed log does not, nor a write past
+/// the limit on file sizes.
 fn stop_signals() -> Result<Signals> {
-    signal_hook::flag::register(SIGPIPE, Arc::default())?;
+    for signal in [SIGPIPE, SIGXFSZ] {
+        signal_hook::flag::register(signal, Arc::default())?;
+    }
     let is_stopping = Arc::default();
     for signal in [SIGINT, SIGTERM] {
         signal_hook::flag::register_conditional_default(signal, Arc::clone(&is_stopping))?;

@@ -26,7 +26,8 @@ pub(crate) struct Serve {
     #[arg(long)]
     read_only: bool,
 
-    /// Admit only initiators at these addresses, and at loopback. May be repeated
+    /// Admit initiators at these addresses, besides those on this fabric and at loopback. May be
+    /// repeated
     #[arg(long, value_name = "ADDR[/PREFIX]", value_parser = values::network, value_delimiter = ',')]
     allow: Vec<IpNet>,
 
@@ -39,10 +40,7 @@ impl Serve {
         let open = if self.read_only { Disk::open_read_only } else { Disk::open };
         let disks = self.files.iter().map(open).collect::<Result<_, _>>()?;
         let (device, mut signals) = (self.device.open_device()?, stop_signals()?);
-        let mut options = TargetOptions::new();
-        if !self.allow.is_empty() {
-            options = options.allow(self.allow);
-        }
+        let options = TargetOptions::new().allow(self.allow);
         let target = options.serve(&device, self.listen, disks).map_err(one_line);
         let target = target.with_context(|| format!("cannot serve at {}", self.listen))?;
 

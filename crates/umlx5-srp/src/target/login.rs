@@ -34,9 +34,15 @@ pub(super) fn answer(target: &Shared, request: Request) {
         // It fails only for more private data than this.
         let _ = request.reject(rejection.as_bytes());
     };
-    if !target.options.admits(peer.ip()) {
-        return reject(request, RejectReason::UNSPECIFIED, &"the address is not allowed");
-    } else if let Err(reason) = check(&login, target.guid) {
+    match request.network_origin() {
+        Ok(Some(origin)) if !target.options.admits(origin) => {
+            let why = format!("{origin} is not among the allowed addresses");
+            return reject(request, RejectReason::UNSPECIFIED, &why);
+        }
+        Ok(_) => {}
+        Err(error) => return reject(request, RejectReason::NO_RESOURCES, &error),
+    }
+    if let Err(reason) = check(&login, target.guid) {
         return reject(request, reason, &reason);
     }
     let keeps = login.flags & flag::CHANNEL_ACTION == flag::KEEP_OTHER_CHANNELS;

@@ -31,25 +31,25 @@ const MAX_DISKS: u64 = 256;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct TargetOptions {
-    allowed: Option<Vec<IpNet>>,
+    allowed: Vec<IpNet>,
 }
 
 impl TargetOptions {
-    /// The default, which admits whoever can reach the device.
+    /// The default, which admits only initiators on the device's own fabric and at loopback.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Admits only initiators at loopback and in `networks`, of which there may be none.
+    /// Also admits initiators in `networks`.
     pub fn allow(self, networks: impl IntoIterator<Item = IpNet>) -> Self {
-        Self { allowed: Some(self.allowed.into_iter().flatten().chain(networks).collect()) }
+        Self { allowed: self.allowed.into_iter().chain(networks).collect() }
     }
 
-    /// Whether an initiator at `address` may log in.
+    /// Whether an initiator outside the fabric, at `address`, may log in.
     pub fn admits(&self, address: IpAddr) -> bool {
         let plain = address.to_canonical();
         let holds = |network: &IpNet| network.contains(&plain) || network.contains(&address);
-        plain.is_loopback() || self.allowed.as_ref().is_none_or(|all| all.iter().any(holds))
+        plain.is_loopback() || self.allowed.iter().any(holds)
     }
 
     /// Starts serving `disks` at `address`, as logical units 0, 1 and so on.

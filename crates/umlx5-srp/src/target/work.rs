@@ -161,7 +161,12 @@ impl Access {
         outcome.map_err(|error| {
             let sense = match (self, error.kind()) {
                 (Self::Read { .. }, _) => Sense::READ_ERROR,
-                (_, io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) => Sense::NO_SPACE,
+                (
+                    _,
+                    io::ErrorKind::StorageFull
+                    | io::ErrorKind::QuotaExceeded
+                    | io::ErrorKind::FileTooLarge,
+                ) => Sense::NO_SPACE,
                 _ => Sense::WRITE_ERROR,
             };
             log::warn!("LUN {}: {sense}: {error}", disk.info.lun);
