@@ -60,6 +60,13 @@ impl Job {
         Ok(Self { child, description, stdout, stderr, started: Instant::now(), reaped: false })
     }
 
+    /// Starts a server, and waits until it `is_ready`.
+    pub fn serve(command: &mut Command, is_ready: impl Fn() -> bool) -> Result<Self> {
+        let server = Self::start(command)?;
+        ensure!(server.wait_until(is_ready), "never got ready: {}", server.kill()?);
+        Ok(server)
+    }
+
     /// The leader's process ID.
     pub fn pid(&self) -> Pid {
         Pid::from_child(&self.child)
@@ -146,8 +153,7 @@ pub fn run(command: &mut Command) -> Result<Outcome> {
 /// convention of perftest, the rdma-core examples and `ucx_perftest` alike.
 pub fn run_pair(mut server: Command, mut client: Command) -> Result<[Outcome; 2]> {
     let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
-    let server = Job::start(server.args(["-p", &port.to_string()]))?;
-    ensure!(server.wait_until(|| is_listening(port)), "never listened: {}", server.kill()?);
+    let server = Job::serve(server.args(["-p", &port.to_string()]), || is_listening(port))?;
 
     finish_pair(server, Job::start(client.args(["-p", &port.to_string(), "127.0.0.1"]))?)
 }

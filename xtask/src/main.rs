@@ -70,7 +70,14 @@ fn demo() -> Result<()> {
 fn test(arguments: &[String]) -> Result<()> {
     let headers = setup::missing_kernel_headers();
     setup::install_packages(
-        &[setup::TO_RUN, setup::TO_COMPILE, setup::TO_TEST, headers.as_slice()].concat(),
+        &[
+            setup::TO_RUN,
+            setup::TO_COMPILE,
+            setup::TO_TEST,
+            setup::TO_USE_DISKS,
+            headers.as_slice(),
+        ]
+        .concat(),
     )?;
     let mut cargo = setup::cargo();
     cargo.args(["test", "--workspace"]).args(arguments);

@@ -20,9 +20,15 @@ pub(crate) const TO_TEST: &[&str] = &[
     "libopenmpi-dev",
     "openmpi-bin",
     "rdmacm-utils",
+    "sg3-utils",
     "ucx-utils",
     "valgrind",
 ];
+
+/// The programs that use an NBD export.
+pub(crate) const TO_USE_DISKS: &[&str] = &["fio", "libnbd-bin", "qemu-utils"];
+/// The storage servers that SRP is measured against, and their clients.
+pub(crate) const DISK_PEERS: &[&str] = &["libiscsi-bin", "nbdkit", "tgt"];
 
 /// The package that brings Linux's mlx5 headers, unless some kernel's are here already.
 pub(crate) fn missing_kernel_headers() -> Option<&'static str> {

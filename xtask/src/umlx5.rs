@@ -27,10 +27,16 @@ impl Umlx5 {
         self.scratch.path().join("fabric")
     }
 
+    /// `umlx5` with `words`, on the fabric.
+    pub(crate) fn subcommand(&self, words: &[&str]) -> Command {
+        let mut command = Command::new(&self.executable);
+        command.args(words).arg("--fabric").arg(self.fabric());
+        command
+    }
+
     /// `umlx5 run -- program`.
     pub(crate) fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = Command::new(&self.executable);
-        command.args(["run", "--fabric"]).arg(self.fabric());
+        let mut command = self.subcommand(&["run"]);
         command.arg("--").arg(program);
         command
     }

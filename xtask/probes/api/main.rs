@@ -2,6 +2,7 @@
 //! and prints one figure.
 
 mod registration;
+mod srp;
 mod transfer;
 
 use std::env;
@@ -18,6 +19,7 @@ fn main() -> Result<()> {
         "write_lat" | "write_bw" => transfer::lead(&name, length)?,
         "follow_write_lat" => return transfer::follow(true, length),
         "follow_write_bw" => return transfer::follow(false, length),
+        "srp_read" => srp::read(length)?,
         "commands_warm" => registration::commands_warm(length)?,
         "commands_saved" => registration::commands_saved(length)?,
         kind => registration::time(kind, length, threads)?,

@@ -7,6 +7,7 @@ use std::{env, fmt, fs};
 use anyhow::{Context, Result};
 use xtask::{cc, confine, job};
 
+use super::srp_rows::{self, Storage};
 use crate::umlx5::Umlx5;
 use crate::{perftest, setup};
 
@@ -76,6 +77,10 @@ pub(super) enum Measure {
         length: u32,
         threads: u32,
     },
+    Disk {
+        storage: Storage,
+        length: u32,
+    },
 }
 
 impl fmt::Display for Measure {
@@ -96,6 +101,7 @@ impl fmt::Display for Measure {
                 f.write_str("api ")?;
                 (name, Some(length), if threads == 1 { "" } else { ", 2T" })
             }
+            Self::Disk { storage, length } => (storage.name(), Some(length), ""),
             Self::HostProbe { name, under_umlx5: false, .. } => (name, None, ", bare"),
             Self::HostProbe { name, length, .. } | Self::DeviceProbe { name, length } => {
                 (name, length, "")
@@ -186,13 +192,11 @@ impl Contenders {
                 probe(self.umlx5.command(&self.device_probes), name, length)
             }
             Measure::ApiProbe { name, length, threads } => {
-                let mut command =
-                    Command::new(setup::target_folder().join("release/examples/api-probe"));
-                command
-                    .env("UMLX5_FABRIC", self.umlx5.fabric())
-                    .env("THREADS", threads.to_string());
+                let mut command = api_probe(&self.umlx5);
+                command.env("THREADS", threads.to_string());
                 probe(command, name, Some(length))
             }
+            Measure::Disk { storage, length } => srp_rows::take(&self.umlx5, storage, length),
         }
     }
 
@@ -247,8 +251,15 @@ impl Contenders {
     }
 }
 
+/// The program of the probes in `probes/api`, on the fabric of `umlx5`.
+pub(super) fn api_probe(umlx5: &Umlx5) -> Command {
+    let mut command = Command::new(setup::target_folder().join("release/examples/api-probe"));
+    command.env("UMLX5_FABRIC", umlx5.fabric());
+    command
+}
+
 /// A probe's figure is the first line that it prints.
-fn probe(mut command: Command, name: &str, length: Option<u32>) -> Result<f64> {
+pub(super) fn probe(mut command: Command, name: &str, length: Option<u32>) -> Result<f64> {
     command.arg(name).envs(length.map(|length| ("LENGTH", length.to_string())));
     let outcome = job::run(&mut command)?;
     let figure = outcome.stdout.lines().next().and_then(|line| line.parse().ok());

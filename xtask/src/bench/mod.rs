@@ -4,6 +4,7 @@ mod api_rows;
 mod measure;
 mod report;
 mod rows;
+mod srp_rows;
 mod verbs_rows;
 
 use std::num::NonZeroU32;
@@ -27,6 +28,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let mut rows = rows::all();
     rows.extend(verbs_rows::all());
     rows.extend(api_rows::all());
+    rows.extend(srp_rows::all());
     if let Some(filter) = &options.filter {
         rows.retain(|row| {
             row.peer.iter().chain([&row.ours]).any(|m| m.to_string().contains(filter))

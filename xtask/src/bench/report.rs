@@ -6,6 +6,7 @@ use super::rows::Row;
 pub(super) enum Unit {
     Bandwidth { length: u32 },
     MessageRate,
+    Iops,
     Time,
     Memory,
     Share,
@@ -36,6 +37,7 @@ impl Unit {
         match self {
             Self::Bandwidth { length } => format!("{:.1} GB/s", f64::from(length) / figure / 1e9),
             Self::MessageRate => format!("{:.1} M/s", 1e-6 / figure),
+            Self::Iops => format!("{:.0} k/s", 1e-3 / figure),
             Self::Time if figure < 1e-7 => format!("{:.1} ns", figure * 1e9),
             Self::Time if figure < 1e-3 => format!("{:.2} µs", figure * 1e6),
             Self::Time => format!("{:.2} ms", figure * 1e3),
@@ -136,6 +138,9 @@ api            the Rust API: writes are between its allocator's buffers in two p
                kind of registration includes undoing it, except cached (a hit) and reregister
 2T             two threads on one domain: the elapsed time over the operations of both
 commands_*     firmware commands in a million registrations; those that the cache saves in a thousand
+srp            random reads of a cached file at depth 32: through the Rust API, or by fio through the
+               NBD export. nbdkit is read by fio, and tgt by iscsi-perf. Our bytes are checked, untimed
+srp memory     the peak resident memory of the target and the export, on a sparse disk of 1 TiB
 open_*         listing and opening the device: the time, and the growth in resident memory
 idle_cpu       the share of a core taken by a process with a connected, silent queue pair
 unused_*       in a process that never opens the device: extra threads; a round of malloc, mmap,
