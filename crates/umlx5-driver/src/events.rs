@@ -45,6 +45,7 @@ impl Events {
             Event::Completion(cqn) | Event::CqOverrun(cqn) => Subject::Cq(cqn),
             Event::Established(qpn)
             | Event::Drained(qpn)
+            | Event::KeyViolation(qpn)
             | Event::LastReceive(qpn)
             | Event::QpFailed { qpn, .. } => Subject::Qp(qpn),
             Event::SrqLimit(number) => Subject::Srq(number),

@@ -4,12 +4,15 @@
 pub const PAGE_BYTES: usize = 4096;
 /// The `op_mod` of `QUERY_HCA_CAP` for [`HcaCaps`]. Its lowest bit picks current over maximum.
 pub const GENERAL_PAGE: u16 = 0;
+/// The `op_mod` for [`PagingCaps`].
+pub const PAGING_PAGE: u16 = 2 << 1;
 /// The `op_mod` for [`HostCaps`]. No real card has this page.
 pub const HOST_PAGE: u16 = 0x7ff << 1;
 
 layout! {
     /// General capabilities, under the names that Linux gives them.
     HcaCaps[256] = "mlx5_ifc_cmd_hca_cap_bits" {
+        log_dma_mmo_max_size: u8 = 0x6b, 5 in "";
         log_max_srq_sz: u8 = 0x80, 8;
         log_max_qp_sz: u8 = 0x88, 8;
         log_max_qp: u8 = 0x9b, 5;
@@ -18,8 +21,14 @@ layout! {
         log_max_cq: u8 = 0xdb, 5;
         log_max_mkey: u8 = 0xea, 6;
         max_indirection: u8 = 0x100, 8;
+        /// KSM keys.
+        fixed_buffer_size: bool = 0x108, 1;
         umr_extended_translation_offset: bool = 0x118, 1;
         log_max_klm_list_size: u8 = 0x11a, 6;
+        log_max_ra_req_dc: u8 = 0x12a, 6;
+        log_max_ra_res_dc: u8 = 0x13a, 6;
+        sig_crc64_xp10: bool = 0x147, 1 in "";
+        sig_crc32c: bool = 0x148, 1 in "";
         log_max_ra_req_qp: u8 = 0x14a, 6;
         log_max_ra_res_qp: u8 = 0x15a, 6;
         local_ca_ack_delay: u8 = 0x1ab, 5;
@@ -27,10 +36,18 @@ layout! {
         ethernet: bool = 0x1b7, 1 in "port_type..port_type";
         num_ports: u8 = 0x1b8, 8;
         log_max_msg: u8 = 0x1c3, 5;
+        sig_block_4048: bool = 0x1f0, 1 in "";
         cqe_version: u8 = 0x1fc, 4;
         umr_modify_entity_size_disabled: bool = 0x207, 1;
         umr_modify_atomic_disabled: bool = 0x208, 1;
         umr_indirect_mkey_disabled: bool = 0x209, 1;
+        drain_sigerr: bool = 0x20f, 1;
+        sigerr_cqe: bool = 0x212, 1;
+        sctr_data_cqe: bool = 0x215, 1;
+        /// Signature keys.
+        sho: bool = 0x217, 1;
+        /// Dynamically connected transport.
+        dct: bool = 0x21a, 1;
         roce: bool = 0x21d, 1;
         atomic: bool = 0x21e, 1;
         cq_oi: bool = 0x220, 1;
@@ -46,12 +63,35 @@ layout! {
         log_pg_sz: u8 = 0x258, 8;
         max_wqe_sz_sq: u16 = 0x290, 16;
         max_wqe_sz_rq: u16 = 0x2b0, 16;
+        max_wqe_sz_sq_dc: u16 = 0x2d0, 16;
         max_qp_mcg: usize = 0x2e7, 25;
         log_max_mcg: u8 = 0x318, 8;
         log_max_pd: u8 = 0x32b, 5;
         log_max_xrcd: u8 = 0x33b, 5;
+        sigerr_domain_and_sig_type: bool = 0x480, 1 in "";
         /// The rate of the clock that timestamps completions.
         device_frequency_khz: u32 = 0x4e0, 32;
+        /// Queue pairs can copy memory.
+        dma_mmo_qp: bool = 0x748, 1 in "";
+    }
+
+    /// Which operations of each transport may use on-demand keys.
+    PagingCaps[256] = "mlx5_ifc_odp_cap_bits" {
+        rc: PagedOperations = 0x80, 32 in "rc_odp_caps";
+        uc: PagedOperations = 0xa0, 32 in "uc_odp_caps";
+        ud: PagedOperations = 0xc0, 32 in "ud_odp_caps";
+        xrc: PagedOperations = 0xe0, 32 in "xrc_odp_caps";
+        dc: PagedOperations = 0x100, 32 in "dc_odp_caps";
+    }
+
+    /// Those of one transport.
+    PagedOperations[4] = "mlx5_ifc_odp_per_transport_service_cap_bits" {
+        send: bool = 0x0, 1;
+        receive: bool = 0x1, 1;
+        write: bool = 0x2, 1;
+        read: bool = 0x3, 1;
+        atomic: bool = 0x4, 1;
+        srq_receive: bool = 0x5, 1;
     }
 
     /// What a kernel would learn from the bus and the memory, not from the firmware.

@@ -33,6 +33,8 @@ codes! {
         QUERY_QP = 0x50b,
         SQD2RTS_QP = 0x50c in "SQD_RTS_QP",
         INIT2INIT_QP = 0x50e,
+        CREATE_PSV = 0x600,
+        DESTROY_PSV = 0x601,
         CREATE_SRQ = 0x700,
         DESTROY_SRQ = 0x701,
         QUERY_SRQ = 0x702,
@@ -41,6 +43,11 @@ codes! {
         DESTROY_XRC_SRQ = 0x706,
         QUERY_XRC_SRQ = 0x707,
         ARM_XRC_SRQ = 0x708,
+        CREATE_DCT = 0x710,
+        DESTROY_DCT = 0x711,
+        DRAIN_DCT = 0x712,
+        QUERY_DCT = 0x713,
+        ARM_DCT = 0x714 in "ARM_DCT_FOR_KEY_VIOLATION",
         QUERY_HCA_VPORT_CONTEXT = 0x762,
         ALLOC_PD = 0x800,
         DEALLOC_PD = 0x801,
@@ -180,10 +187,24 @@ layout! {
         context: QpContext = 0xc0, 1856 in "qpc";
     }
 
+    /// An `INIT2INIT_QP` that goes on past [`QpIn`]. Only libmlx5 declares it.
+    ExtendedQpIn[464] = "" {
+        extended: bool = 0x40, 1;
+        /// One bit for each of the fields below that it sets.
+        optional: u64 = 0x840, 64;
+        /// The queue pair carries out `MMO`.
+        copies_memory: bool = 0x882, 1;
+    }
+
     /// The answer to `QUERY_QP`.
     QueryQpOut[272] = "mlx5_ifc_query_qp_out_bits" {
         context: QpContext = 0xc0, 1856 in "qpc";
     }
+}
+
+impl ExtendedQpIn {
+    /// The `optional` bit of `copies_memory`.
+    pub const COPIES_MEMORY: u64 = 1 << 3;
 }
 
 impl ModifyCqIn {

@@ -17,6 +17,7 @@ codes! {
         SEND_IMMEDIATE = 3 in "RESP_SEND_IMM",
         SEND_INVALIDATE = 4 in "RESP_SEND_INV",
         RESIZE = 5 in "RESIZE_CQ",
+        SIGNATURE_ERROR = 12 in "SIG_ERR",
         REQUEST_ERROR = 13 in "REQ_ERR",
         RECEIVE_ERROR = 14 in "RESP_ERR",
         INVALID = 15,
@@ -79,6 +80,9 @@ layout! {
         qpn: Qpn = 456, 24 in "sop_drop_qpn";
         wqe_counter: u16 = 480, 16;
         kind: CqeKind = 504, 4 in "op_own";
+        /// [`SCATTER_32`](crate::qp::SCATTER_32) if the data takes the place of the first 32 bytes, or
+        /// [`SCATTER_64`](crate::qp::SCATTER_64) if it lies in the 64 bytes before.
+        scattered: u8 = 508, 2 in "op_own";
         /// Flips with each lap of the ring.
         owner: bool = 511, 1 in "op_own";
     }

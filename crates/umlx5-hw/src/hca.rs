@@ -85,8 +85,10 @@ pub enum Event {
     CqOverrun(Cqn),
     /// A queue pair that cannot send yet received its first packet.
     Established(Qpn),
-    /// A queue pair that was asked to has drained its send queue.
+    /// A queue pair that was asked to has drained its send queue, or a DC target has drained.
     Drained(Qpn),
+    /// A request to an armed DC target carried the wrong access key.
+    KeyViolation(Qpn),
     /// A queue pair in the error state will take no more WQEs from its shared receive queue.
     LastReceive(Qpn),
     /// The shared receive queue with this number has fallen below its limit.

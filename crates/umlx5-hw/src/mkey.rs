@@ -48,6 +48,12 @@ impl MkeyContext {
 }
 
 impl Rights {
+    pub(crate) fn remote(read: bool, write: bool, atomic: bool) -> Self {
+        let rights =
+            [(read, Self::REMOTE_READ), (write, Self::REMOTE_WRITE), (atomic, Self::ATOMIC)];
+        rights.into_iter().filter_map(|(granted, right)| granted.then_some(right)).collect()
+    }
+
     /// Whether any of these rights changes memory.
     pub fn writes(self) -> bool {
         self.intersects(Self::LOCAL_WRITE | Self::REMOTE_WRITE | Self::ATOMIC)
@@ -81,11 +87,16 @@ layout! {
         /// The key covers the whole address space, whatever `length` says.
         length64: bool = 0x60, 1;
         signature_enabled: bool = 0x61, 1 in "bsf_en";
+        /// The lowest bit of one more than the signature errors that software has seen. The key
+        /// reports another only while that is right.
+        signature_errors: bool = 0x65, 1 in "expected_sigerr_count";
         /// A peer may invalidate the key with a send.
         remote_invalidate: bool = 0x67, 1 in "en_rinval";
         pd: Pdn = 0x68, 24;
         start: usize = 0x80, 64 in "start_addr";
         length: usize = 0xc0, 64 in "len";
+        /// The room for a `Bsf`.
+        bsf_octowords: usize = 0x100, 32 in "bsf_octword_size";
         /// How large a table the key can hold.
         table_octowords: usize = 0x1a0, 32 in "translations_octword_size";
         /// Linux 6.12 widened this to six bits, which pages of 4 GiB and up need.

@@ -16,6 +16,11 @@ pub const MTU: usize = 4096;
 /// The `rnr_retry` that never gives up.
 pub const RNR_RETRY_FOREVER: u8 = 7;
 
+/// In `scatter_receives`, and in both halves of `scatter_replies`: up to 32 bytes go into the CQE.
+pub const SCATTER_32: u8 = 1;
+/// The same for up to 64 bytes, which needs entries of 128.
+pub const SCATTER_64: u8 = 2;
+
 codes! {
     /// A queue pair's state.
     QpState(u8) = "MLX5_QP_STATE_" {
@@ -35,6 +40,8 @@ codes! {
         UC = 1,
         UD = 2,
         XRC = 3,
+        DCI = 5,
+        DCT = 6,
         QP1 = 8,
         REG_UMR = 0xc,
     }
@@ -59,6 +66,7 @@ flags! {
         PATH = 7 in "PRIMARY_ADDR_PATH",
         READS_SENT = 8 in "SRA_MAX",
         READS_ANSWERED = 9 in "RRA_MAX",
+        DRAINS_ON_BAD_SIGNATURE = 11 in "DRAIN_SIGERR",
         RETRY_COUNT = 12,
         RNR_RETRY = 13,
         ACK_TIMEOUT = 14,
@@ -129,6 +137,8 @@ layout! {
         wqe_signature: bool = 0x20, 1 in "wq_signature";
         /// It does not receive the multicast datagrams that it sends.
         blocks_own_multicast: bool = 0x21, 1 in "block_lb_mc";
+        /// A bad signature in one of its requests starts to drain the send queue.
+        drains_on_bad_signature: bool = 0x25, 1 in "drain_sigerr";
         pd: Pdn = 0x28, 24;
         /// Log2 of the path MTU, less 7.
         mtu: u8 = 0x40, 3;
@@ -166,17 +176,21 @@ layout! {
         qkey: u32 = 0x540, 32 in "q_key";
         receive_kind: ReceiveKind = 0x565, 3 in "rq_type";
         srq: u32 = 0x568, 24 in "srqn_rmpn_xrqn";
+        /// In the answer to a query: the next send block that the card will read.
+        send_counter: u16 = 0x5a0, 16 in "hw_sq_wqebb_counter";
+        /// Whether what a read or an atomic operation brings may go into its CQE.
+        scatter_replies: u8 = 0x630, 8 in "cs_req";
+        /// Whether a received message may.
+        scatter_receives: u8 = 0x638, 8 in "cs_res";
+        /// For dynamically connected transport.
+        access_key: u64 = 0x640, 64 in "dc_access_key";
     }
 }
 
 impl QpContext {
     /// What the peer may do.
     pub fn remote_rights(&self) -> Rights {
-        let mut rights = Rights::empty();
-        rights.set(Rights::REMOTE_READ, self.remote_read());
-        rights.set(Rights::REMOTE_WRITE, self.remote_write());
-        rights.set(Rights::ATOMIC, self.remote_atomic());
-        rights
+        Rights::remote(self.remote_read(), self.remote_write(), self.remote_atomic())
     }
 
     /// Replaces [`Self::remote_rights`].

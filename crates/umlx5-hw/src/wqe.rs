@@ -16,6 +16,10 @@ pub const MAX_SEGMENTS: usize = 63;
 /// The size of the word before inline data.
 pub const INLINE_HEADER: usize = 4;
 
+/// The `op_mod` of the `MMO` that copies memory. Its segments name a status buffer, the source and the
+/// target.
+pub const MMO_COPY: u8 = 1;
+
 codes! {
     /// What a send WQE asks for.
     Opcode(u8) = "MLX5_OPCODE_" {
@@ -28,7 +32,9 @@ codes! {
         READ = 0x10 in "RDMA_READ",
         COMPARE_SWAP = 0x11 in "ATOMIC_CS",
         FETCH_ADD = 0x12 in "ATOMIC_FA",
+        SET_PSV = 0x20,
         UMR = 0x25,
+        MMO = 0x2f,
     }
 }
 
@@ -84,6 +90,8 @@ flags! {
         START = 6 in "START_ADDR",
         PD = 7,
         REMOTE_INVALIDATE = 8 in "EN_RINVAL",
+        SIGNATURE_ERRORS = 9 in "EN_SIGERR",
+        SIGNATURE = 12 in "BSF_EN",
         TAG = 13 in "KEY",
         QPN = 14,
         LOCAL_READ = 17 in "LR",
@@ -121,6 +129,8 @@ impl UmrMask {
 layout! {
     /// The first segment of every send WQE.
     ControlSegment[16] = "mlx5_wqe_ctrl_seg" {
+        /// Which operation an `MMO` is.
+        op_mod: u8 = 0, 8 in "opmod_idx_opcode";
         /// The send queue's block counter at this WQE.
         index: u16 = 8, 16 in "opmod_idx_opcode";
         opcode: Opcode = 24, 8 in "opmod_idx_opcode";
@@ -135,6 +145,8 @@ layout! {
     /// Follows the control segment of a datagram, and says where it goes.
     AddressVector[48] = "mlx5_wqe_av" {
         qkey: u32 = 0, 32 in "key";
+        /// For dynamically connected transport, in place of the Q_Key.
+        access_key: u64 = 0, 64 in "key";
         /// Without this, only the first 16 bytes are there.
         extended: bool = 64, 1 in "dqp_dct";
         qpn: Qpn = 72, 24 in "dqp_dct";
@@ -195,6 +207,8 @@ layout! {
         flags: UmrFlags = 0, 8;
         table_octowords: usize = 32, 16 in "klm_octowords";
         offset_low: usize = 48, 16 in "translation_offset";
+        /// The size of the `Bsf` that follows the table, unless an offset is given.
+        bsf_octowords: usize = 48, 16 in "bsf_octowords";
         mask: UmrMask = 64, 64 in "mkey_mask";
         /// Needs `umr_extended_translation_offset`.
         offset_high: usize = 128, 32 in "rsvd1";

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use std::{fs, io};
 
 use umlx5_hw::layout::{Codes, Layout};
-use umlx5_hw::{Mkey, caps, command, cq, mkey, qp, srq, wqe};
+use umlx5_hw::{Mkey, caps, command, cq, dc, mkey, qp, signature, srq, wqe};
 use umlx5_uverbs::abi;
 
 /// A C file of compile-time assertions.
@@ -32,7 +32,8 @@ impl Checks {
     fn bits<T: Layout>(&mut self) {
         let name = T::C_NAME;
         self.assert(format!("sizeof(struct {name}) == {}", 8 * size_of::<T>()));
-        for field in T::FIELDS {
+        // A field with no name is newer than the headers. The stock library checks it.
+        for field in T::FIELDS.iter().filter(|field| !field.c_member.is_empty()) {
             let (start, end) = (field.offset, field.offset + field.width);
             self.assert(match field.c_member.split_once("..") {
                 Some((first, last)) => {
@@ -129,6 +130,11 @@ fn the_firmware_interface_is_linuxs() {
     ));
     checks.bits::<caps::HcaCaps>();
     checks.bits::<caps::PortContext>();
+    checks.bits::<caps::PagingCaps>();
+    checks.bits::<caps::PagedOperations>();
+    checks.bits::<dc::DctContext>();
+    checks.bits::<dc::DctBox>();
+    checks.bits::<signature::CreatePsvIn>();
     checks.bits::<command::ObjectIn>();
     checks.bits::<command::ObjectOut>();
     checks.bits::<command::QueryPortIn>();
@@ -164,6 +170,9 @@ fn the_firmware_interface_is_linuxs() {
         ("alloc_uar_out", "uar"),
         ("alloc_xrcd_out", "xrcd"),
         ("create_srq_out", "srqn"),
+        ("create_dct_out", "dctn"),
+        ("drain_dct_in", "dctn"),
+        ("destroy_psv_in", "psvn"),
         ("destroy_xrc_srq_in", "xrc_srqn"),
     ] {
         let shared = "START(mlx5_ifc_destroy_qp_in_bits, qpn)";
@@ -179,13 +188,16 @@ fn the_firmware_interface_is_linuxs() {
             "START(mlx5_ifc_srqc_bits, {member}) == START(mlx5_ifc_xrc_srqc_bits, {member})"
         ));
     }
-    let from_linux = |(name, _): &&(&str, u64)| !name.ends_with("CHECK_QPN");
-    checks.values(&wqe::UmrFlags::C_VALUES.iter().filter(from_linux).copied().collect::<Vec<_>>());
+    let from_linux =
+        |(name, _): &&(&str, u64)| !name.ends_with("CHECK_QPN") && !name.ends_with("DRAIN_SIGERR");
+    for values in [wqe::UmrFlags::C_VALUES, qp::Optional::C_VALUES] {
+        checks.values(&values.iter().filter(from_linux).copied().collect::<Vec<_>>());
+    }
     for values in [
         command::Command::C_VALUES,
         command::Status::C_VALUES,
+        dc::DctState::C_VALUES,
         mkey::AccessMode::C_VALUES,
-        qp::Optional::C_VALUES,
         qp::QpState::C_VALUES,
         qp::ReceiveKind::C_VALUES,
         qp::Service::C_VALUES,
