@@ -42,6 +42,11 @@ impl EventFile {
         self.written.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Has each read give one record, however much it asks for. The pipe then holds only 256.
+    pub(crate) fn keep_records_apart(&self) -> Result<(), Errno> {
+        self.pipe.with(|pipe| rustix::fs::fcntl_setfl(pipe, OFlags::NONBLOCK | OFlags::DIRECT))
+    }
+
     /// Starts accepting the events of `object`.
     pub(crate) fn admit(&self, object: usize) {
         self.written().insert(object, 0);
@@ -49,16 +54,20 @@ impl EventFile {
 
     /// Queues an event of `object`. One is lost only behind the 65,536 or more that fill the largest pipe.
     pub(crate) fn push(&self, object: usize, record: &[u8]) {
+        let _ = self.try_push(object, record);
+    }
+
+    /// As [`Self::push`], but fails if the pipe is full.
+    pub(crate) fn try_push(&self, object: usize, record: &[u8]) -> Result<(), Errno> {
         let mut written = self.written();
-        let Some(count) = written.get_mut(&object) else { return };
-        let sent = self.pipe.with(|pipe| {
+        let Some(count) = written.get_mut(&object) else { return Ok(()) };
+        self.pipe.with(|pipe| {
             let grow = |_| pipe::fcntl_setpipe_size(pipe, 2 * pipe::fcntl_getpipe_size(pipe)?);
             let write = || io::write(pipe, record);
             write().or_else(|errno| grow(errno).and_then(|_| write()))
-        });
-        if sent.is_ok() {
-            *count = count.wrapping_add(1);
-        }
+        })?;
+        *count = count.wrapping_add(1);
+        Ok(())
     }
 
     /// Takes back the unread events of `object`, and returns how many the program has read.

@@ -44,6 +44,7 @@ pub(crate) fn opened(fabric: &Path, card: u8, fd: RawFd) -> Result<(), Errno> {
     let fabric = Fabric::join(fabric).map_err(|_| Errno::NODEV)?;
     let choice = Choice::from_settings(fabric.settings()).map_err(|_| Errno::NODEV)?;
     let (responses, reader) = EventFile::new(size_of::<Header>() + mad::SIZE)?;
+    responses.keep_records_apart()?;
     responses.admit(ANY);
     device_file::substitute(fd, reader)?;
     let (agents, has_pkey) = Default::default();
@@ -116,8 +117,8 @@ impl Umad {
                 .map_err(|_| Errno::IO)?,
             None => Errno::TIMEDOUT.raw_os_error().cast_unsigned(),
         };
-        self.responses.push(ANY, &[&header.as_bytes()[..header_size], &mad].concat());
-        Ok(())
+        let response = [&header.as_bytes()[..header_size], &mad].concat();
+        self.responses.try_push(ANY, &response).map_err(|_| Errno::NOMEM)
     }
 }
 
