@@ -117,7 +117,7 @@ fn port_info(port: &Port) -> PortInfo {
         .with_mtu_cap(MTU_4096)
         .with_vl_cap(1)
         .with_operational_vls(1)
-        .with_guid_cap(1)
+        .with_guid_cap(sysfs::GIDS)
         .with_subnet_timeout(port.subnet_timeout())
 }
 

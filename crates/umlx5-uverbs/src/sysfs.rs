@@ -23,6 +23,8 @@ pub(crate) const NODE_DESCRIPTION: &str = "umlx5 software ConnectX";
 pub(crate) const PARTITION_KEY: u16 = 0xffff;
 /// On InfiniBand any local address reaches a card, and every host has this interface.
 const INTERFACE: &str = "lo";
+/// The size of a port's table of GIDs, as on ConnectX. All but the first are empty.
+pub(crate) const GIDS: u8 = 8;
 /// As in sysfs, so that a write is refused and not lost.
 pub(crate) const READ_ONLY: u32 = 0o444;
 /// The device file is `/dev/zero`: a character device that anyone can open and map.
@@ -213,12 +215,16 @@ fn write_port(directory: &Path, port: &Port, interface: &str) -> io::Result<()> 
         ("pkeys/0", format!("{PARTITION_KEY:#x}")),
     ];
     write(directory, files)?;
+    for index in 1..GIDS {
+        let (gid, kind) = (format!("gids/{index}"), format!("gid_attrs/types/{index}"));
+        write(directory, [(&*gid, colons(&[0; 16])), (&*kind, "IB/RoCE v1".to_owned())])?;
+    }
     write(&directory.join("counters"), counters::names().map(|name| (name, "0".to_owned())))
 }
 
-fn write(
+fn write<'a>(
     directory: &Path,
-    files: impl IntoIterator<Item = (&'static str, String)>,
+    files: impl IntoIterator<Item = (&'a str, String)>,
 ) -> io::Result<()> {
     files.into_iter().try_for_each(|(name, text)| {
         let path = directory.join(name);

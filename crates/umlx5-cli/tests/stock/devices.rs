@@ -59,7 +59,7 @@ fn each_card_answers_management_queries() -> Result<()> {
         "NeighborMTU: 4096 SMSL: 0 VLCap: VL0",
         "MtuCap: 4096",
         "OperVLs: VL0",
-        "GuidCap: 1",
+        "GuidCap: 8",
         "SubnetTimeout: 18",
         "IsLinkSpeedHDRSupported LinkSpeedExtActive: 53 125 Gbps",
     ];

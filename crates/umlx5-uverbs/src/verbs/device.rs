@@ -185,7 +185,7 @@ pub(super) fn query_port(context: &Context, call: &mut Call<'_>) -> Outcome {
     let response = uverbs::PortAttributes {
         max_msg_sz: 1 << context.device.caps().log_max_msg(),
         port_cap_flags: sysfs::port_capabilities(&found),
-        gid_tbl_len: 1,
+        gid_tbl_len: sysfs::GIDS.into(),
         pkey_tbl_len: 1,
         lid: found.lid(),
         sm_lid: found.sm_lid(),
