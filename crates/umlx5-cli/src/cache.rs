@@ -1,7 +1,6 @@
 //! `umlx5 cache`: the key caches of running programs, shown and tuned.
 
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 use clap::ArgGroup;
@@ -9,8 +8,8 @@ use serde::Serialize;
 use umlx5_fabric::{Fabric, Peer};
 use umlx5_soft::control::{self, Bucket, CacheReport, Change, ControlError};
 
-use crate::device_options::inherited_fabric;
-use crate::failure::{one_line, printable};
+use crate::failure::printable;
+use crate::targets::{self, Selection, Target};
 
 /// Show the key cache of each running process, or tune it
 #[derive(clap::Args)]
@@ -19,13 +18,8 @@ pub(crate) struct Cache {
     #[arg(long, global = true)]
     json: bool,
 
-    /// Look on the fabric kept in DIR [default: $UMLX5_FABRIC, or else all this user's own fabrics]
-    #[arg(long, value_name = "DIR", global = true)]
-    fabric: Option<PathBuf>,
-
-    /// Only this process, as its own PID namespace numbers it
-    #[arg(long, global = true)]
-    pid: Option<u32>,
+    #[command(flatten)]
+    selection: Selection,
 
     #[command(subcommand)]
     action: Option<Action>,
@@ -50,12 +44,6 @@ enum Action {
     },
 }
 
-/// An open device. A process may have several.
-struct Target {
-    fabric: Fabric,
-    peer: Peer,
-}
-
 #[derive(Serialize)]
 struct Listing {
     pid: u32,
@@ -66,7 +54,7 @@ struct Listing {
 
 impl Cache {
     pub(crate) fn execute(self) -> Result<()> {
-        let targets = self.targets()?;
+        let targets = self.selection.targets()?;
         let (listings, outcome) = match self.action {
             None => ask_all(&targets, control::report),
             Some(Action::Set { order, size, limit, reset_misses }) => {
@@ -83,22 +71,6 @@ impl Cache {
         }
         outcome
     }
-
-    fn targets(&self) -> Result<Vec<Target>> {
-        let named = |directory: &Path| Fabric::join(directory).map(|fabric| vec![fabric]);
-        let directory = self.fabric.clone().or_else(inherited_fabric);
-        let mut targets = Vec::new();
-        for fabric in directory.as_deref().map_or_else(Fabric::defaults, named).map_err(one_line)? {
-            let peers = fabric.peers().map_err(one_line)?.into_iter();
-            targets.extend(peers.map(|peer| Target { fabric: fabric.clone(), peer }));
-        }
-        if let Some(pid) = self.pid {
-            targets.retain(|target| target.peer.pid() == pid);
-            ensure!(!targets.is_empty(), "process {pid} does not have the device open");
-        }
-        targets.sort_by_key(|target| (target.peer.pid(), target.peer.id()));
-        Ok(targets)
-    }
 }
 
 fn set(targets: &[Target], change: Change) -> Result<(Vec<Listing>, Result<()>)> {
@@ -113,23 +85,14 @@ fn set(targets: &[Target], change: Change) -> Result<(Vec<Listing>, Result<()>)>
     Ok((listings, outcome))
 }
 
-/// Returns the answers, and an error that names each process that gave none but still runs.
 fn ask_all(
     targets: &[Target],
     ask: impl Fn(&Fabric, &Peer) -> Result<CacheReport, ControlError>,
 ) -> (Vec<Listing>, Result<()>) {
-    let (mut listings, mut failures) = (Vec::new(), Vec::new());
-    for Target { fabric, peer } in targets {
-        let pid = peer.pid();
-        match ask(fabric, peer) {
-            Ok(report) => {
-                listings.push(Listing { pid, fabric: fabric.path().display().to_string(), report });
-            }
-            Err(_) if peer.is_gone(fabric) => {}
-            Err(error) => failures.push(format!("process {pid}: {error}")),
-        }
-    }
-    (listings, if failures.is_empty() { Ok(()) } else { Err(anyhow!(failures.join("; "))) })
+    targets::ask_all(targets, |fabric, peer| {
+        let (pid, report) = (peer.pid(), ask(fabric, peer)?);
+        Ok(Listing { pid, fabric: fabric.path().display().to_string(), report })
+    })
 }
 
 impl Listing {

@@ -8,6 +8,8 @@ use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use clap::error::{ContextKind, ContextValue};
+
 const OUR_FAILURE: i32 = 125;
 const NOT_EXECUTABLE: i32 = 126;
 const NOT_FOUND: i32 = 127;
@@ -24,7 +26,15 @@ impl Failure {
         let lines: Vec<_> =
             text.lines().map(str::trim).take_while(|line| !line.is_empty()).collect();
         let problem = lines.join(" ");
-        let message = format!("{} (try --help)", problem.trim_start_matches("error: "));
+        let nearest = [ContextKind::SuggestedArg, ContextKind::SuggestedSubcommand]
+            .into_iter()
+            .find_map(|kind| match error.get(kind)? {
+                // The best comes last.
+                ContextValue::Strings(names) => names.last().cloned(),
+                name => Some(name.to_string()),
+            });
+        let advice = nearest.map_or("try --help".into(), |name| format!("did you mean {name}?"));
+        let message = format!("{} ({advice})", problem.trim_start_matches("error: "));
         Self { status: OUR_FAILURE, message }
     }
 

@@ -6,10 +6,10 @@ use std::ffi::OsString;
 use anyhow::{Context, Result};
 use umlx5_fabric::{FABRIC_VAR, TRACER_VAR};
 use umlx5_nic::PCAP_VAR;
-use umlx5_soft::PROFILE_VAR;
+use umlx5_soft::{FAULT_VAR, PROFILE_VAR};
 
 use crate::device_options::{DeviceOptions, inherited_fabric};
-use crate::{environment, library};
+use crate::{environment, fault, library};
 
 #[derive(clap::Args)]
 pub(crate) struct Launch {
@@ -20,6 +20,11 @@ pub(crate) struct Launch {
     /// else small]
     #[arg(long, value_name = "NAME")]
     cache_profile: Option<String>,
+
+    /// Inject faults into each device that is opened, as `umlx5 fault --help` lists them. May be
+    /// repeated [default: $UMLX5_FAULT]
+    #[arg(long = "fault", value_name = "SPEC")]
+    faults: Vec<String>,
 }
 
 impl Launch {
@@ -33,6 +38,12 @@ impl Launch {
         match &self.cache_profile {
             Some(name) => umlx5_soft::profile_named(name)?,
             None => umlx5_soft::profile_from_environment().context(PROFILE_VAR)?,
+        };
+        let faults = if self.faults.is_empty() {
+            umlx5_soft::faults_from_environment().context(FAULT_VAR)?;
+            env::var_os(FAULT_VAR)
+        } else {
+            Some(fault::checked(&self.faults)?.into())
         };
         let fabric = self.device.open_fabric()?;
         umlx5_uverbs::sysfs::publish(&fabric).with_context(|| {
@@ -54,6 +65,7 @@ impl Launch {
         ];
         let profile = self.cache_profile.clone().map(OsString::from).or(env::var_os(PROFILE_VAR));
         variables.extend(profile.map(|name| (PROFILE_VAR, name)));
+        variables.extend(faults.map(|plan| (FAULT_VAR, plan)));
         let capture = self.device.start_capture()?.map(OsString::from).or(env::var_os(PCAP_VAR));
         variables.extend(capture.map(|path| (PCAP_VAR, path)));
         Ok(variables)

@@ -11,12 +11,14 @@ mod cards;
 mod device_options;
 mod environment;
 mod failure;
+mod fault;
 mod launch;
 mod library;
 mod os;
 mod run;
 mod shell;
 mod srp;
+mod targets;
 
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
@@ -36,6 +38,7 @@ enum Command {
     Run(run::Run),
     Env(shell::Env),
     Cache(cache::Cache),
+    Fault(fault::Fault),
     #[command(subcommand)]
     Srp(srp::Srp),
     /// List the card models, and the capabilities that `run --cap` can override
@@ -54,6 +57,7 @@ fn dispatch() -> Result<(), Failure> {
         Command::Env(env) => Ok(env.execute()?),
         Command::Cache(cache) => Ok(cache.execute()?),
         Command::Srp(srp) => Ok(srp.execute()?),
+        Command::Fault(fault) => Ok(fault.execute()?),
         Command::Cards => Ok(cards::list()?),
     }
 }

@@ -2,7 +2,8 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::num::NonZeroU64;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 
@@ -13,6 +14,7 @@ use zerocopy::IntoBytes;
 
 use crate::Error;
 use crate::cache::{KeyCache, Kind, Profile};
+use crate::events::{Listener, Subject, Subscription};
 use crate::firmware::{Answer, Firmware, Object};
 use crate::key::Key;
 use crate::region::{Pager, Uncached};
@@ -29,6 +31,9 @@ pub struct Device {
     pub(crate) by_handle: bool,
     pub(crate) registered_pages: Arc<AtomicUsize>,
     pub(crate) uncached: Mutex<Uncached>,
+    /// How many more registrations it takes to reach the one that is to fail, or zero.
+    doomed: AtomicU64,
+    subscription: OnceLock<Subscription>,
     pub(crate) firmware: Arc<Firmware>,
 }
 
@@ -43,7 +48,7 @@ impl Device {
         let worker = cache.clone();
         let refiller = umlx5_hw::spawn_quiet("umlx5-cache", move || worker.work());
         let refiller = Some(refiller.map_err(|error| Error::Thread(error.kind()))?);
-        let (pager, registered_pages, uncached) = Default::default();
+        let (pager, registered_pages, uncached, doomed, subscription) = Default::default();
         Ok(Arc::new(Self {
             pager,
             cache,
@@ -52,6 +57,8 @@ impl Device {
             by_handle,
             registered_pages,
             uncached,
+            doomed,
+            subscription,
             firmware,
         }))
     }
@@ -115,6 +122,26 @@ impl Device {
     /// How many regions have had keys that were not the cache's.
     pub fn uncached(&self) -> Uncached {
         *lock(&self.uncached)
+    }
+
+    /// Sets who hears of the port, and of the card's death. Only the first call counts.
+    pub fn on_event(&self, listener: Listener) {
+        self.subscription.get_or_init(|| self.firmware.events.subscribe(Subject::Device, listener));
+    }
+
+    /// Makes the `nth` registration from now fail, or none, to test those who register.
+    pub fn fail_registration(&self, nth: Option<NonZeroU64>) {
+        self.doomed.store(nth.map_or(0, NonZeroU64::get), Ordering::Relaxed);
+    }
+
+    /// Counts a registration for [`Self::fail_registration`].
+    #[inline]
+    pub(crate) fn admit_registration(&self) -> Result<(), Error> {
+        let count = |left: u64| left.checked_sub(1);
+        match self.doomed.try_update(Ordering::Relaxed, Ordering::Relaxed, count) {
+            Ok(1) => Err(Error::Injected),
+            _ => Ok(()),
+        }
     }
 
     /// Fails once the card is in internal error.

@@ -17,6 +17,8 @@ pub enum Error {
     Pin(#[from] PinError),
     #[error("the card is in internal error")]
     CardDead,
+    #[error("the fault fail-registration was injected")]
+    Injected,
     #[error("cannot start a thread: {0}")]
     Thread(std::io::ErrorKind),
     #[error("this card does not support {0}")]

@@ -16,6 +16,7 @@ pub(crate) enum Subject {
     Qp(Qpn),
     Srq(u32),
     PageFaults,
+    Device,
 }
 
 #[derive(Default)]
@@ -50,6 +51,7 @@ impl Events {
             | Event::QpFailed { qpn, .. } => Subject::Qp(qpn),
             Event::SrqLimit(number) => Subject::Srq(number),
             Event::PageFault { .. } => Subject::PageFaults,
+            Event::Port { .. } => Subject::Device,
             Event::InternalError => {
                 self.card_dead.store(true, Ordering::Release);
                 let all: Vec<Listener> = listeners().values().cloned().collect();

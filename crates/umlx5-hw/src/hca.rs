@@ -30,6 +30,11 @@ pub trait Hca: Send + Sync {
     /// Undoes a [`Hca::pin`]. No key or queue may still use the memory.
     fn unpin(&self, pinned: Pinned);
 
+    /// Checks that `range` could be pinned, for memory that is paged on demand and so is not.
+    fn probe(&self, range: Range<usize>, writable: bool, pd: Pdn) -> Result<(), PinError> {
+        self.pin(range, writable, pd).map(|pinned| self.unpin(pinned))
+    }
+
     /// Says that the send doorbell record of `qpn` has advanced.
     fn ring_doorbell(&self, qpn: Qpn);
 
@@ -62,6 +67,18 @@ pub enum PinError {
     /// Part of the range may not be written.
     #[error("the memory at or after {0:#x} is not writable")]
     ReadOnly(usize),
+    /// The process may not lock so much memory.
+    #[error(
+        "{wanted} bytes of pages, with the {held} that are pinned, exceed the locked-memory limit of {limit}"
+    )]
+    Limit {
+        /// The bytes of the pages that the range touches.
+        wanted: usize,
+        /// Those that the process has pinned already.
+        held: usize,
+        /// Those that it may pin.
+        limit: usize,
+    },
 }
 
 /// A command that the firmware refused. It changed nothing.
@@ -114,6 +131,11 @@ pub enum Event {
         range: Range<usize>,
         /// Whether the access writes them.
         write: bool,
+    },
+    /// The port has gone down or come up.
+    Port {
+        /// Whether it carries traffic now.
+        active: bool,
     },
     /// The card has stopped for good. It touches no memory from now on.
     InternalError,

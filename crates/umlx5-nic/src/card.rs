@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -14,6 +14,7 @@ use umlx5_hw::{CommandError, Cqn, EventHandler, Hca, Pdn, PinError, Pinned, Qpn}
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::engine::{Engine, Runner};
+use crate::inject::{Injection, Memlock, Plan};
 use crate::memory::Maps;
 use crate::model::{Choice, ChoiceError};
 use crate::roce::{self, Capture, PCAP_VAR, Socket};
@@ -44,6 +45,9 @@ pub type Answerer = Box<dyn Fn(&[u8]) -> Vec<u8> + Send + Sync>;
 pub struct Card {
     shared: Arc<Shared>,
     maps: Maps,
+    memlock: Memlock,
+    /// The nanoseconds that an injected fault adds to each command.
+    firmware_time: AtomicU64,
     thread: Option<JoinHandle<()>>,
     listener: Option<roce::thread::Listener>,
     descriptors: Vec<Arc<PrivateFd>>,
@@ -149,7 +153,9 @@ impl Card {
         });
         let unstarted = |cause| OpenError::System("start a thread", cause);
         let thread = Some(thread::start(&shared).map_err(unstarted)?);
-        let mut card = Self { shared, maps, thread, listener: None, descriptors };
+        let (memlock, firmware_time) = Default::default();
+        let mut card =
+            Self { shared, maps, memlock, firmware_time, thread, listener: None, descriptors };
         let listen = |receiver| roce::thread::Listener::start(&card.shared, receiver);
         card.listener = receiver.map(listen).transpose().map_err(unstarted)?;
         Ok(card)
@@ -182,6 +188,25 @@ impl Card {
         Segment::new(&self.shared, length)
     }
 
+    /// Sets the faults of `plan`, but for those that are the driver's.
+    pub fn inject(&self, plan: &Plan) {
+        for injection in &plan.0 {
+            match *injection {
+                Injection::Memlock(bytes) => self.memlock.enforce(bytes),
+                Injection::SlowFirmware(time) => {
+                    let nanoseconds = time.as_nanos().try_into().unwrap_or(u64::MAX);
+                    self.firmware_time.store(nanoseconds, Ordering::Relaxed);
+                }
+                Injection::None => {
+                    self.memlock.lift();
+                    self.firmware_time.store(0, Ordering::Relaxed);
+                }
+                _ => {}
+            }
+        }
+        self.shared.run(|engine| engine.inject(plan, Instant::now()));
+    }
+
     /// The descriptors that the card keeps open.
     pub fn descriptors(&self) -> &[Arc<PrivateFd>] {
         &self.descriptors
@@ -206,6 +231,9 @@ impl Card {
 impl Hca for Card {
     unsafe fn execute(&self, input: &[u8], output: &mut [u8]) -> Result<(), CommandError> {
         output.fill(0);
+        if let nanoseconds @ 1.. = self.firmware_time.load(Ordering::Relaxed) {
+            std::thread::sleep(Duration::from_nanos(nanoseconds));
+        }
         while self.shared.run(|engine| engine.would_strand_datagrams(input)) {
             std::thread::sleep(PARTING_NAP);
         }
@@ -221,10 +249,22 @@ impl Hca for Card {
 
     /// The card reaches memory by its addresses, so there is nothing to hold: only a range to check.
     fn pin(&self, range: Range<usize>, writable: bool, _: Pdn) -> Result<Pinned, PinError> {
-        self.maps.check(range.clone(), writable).map(|()| Pinned::Address(range.start))
+        self.maps.check(range.clone(), writable)?;
+        if self.memlock.is_used() {
+            self.memlock.charge(&range)?;
+        }
+        Ok(Pinned::Address(range.start))
     }
 
-    fn unpin(&self, _: Pinned) {}
+    fn unpin(&self, pinned: Pinned) {
+        if let (true, Pinned::Address(start)) = (self.memlock.is_used(), pinned) {
+            self.memlock.refund(start);
+        }
+    }
+
+    fn probe(&self, range: Range<usize>, writable: bool, _: Pdn) -> Result<(), PinError> {
+        self.maps.check(range, writable)
+    }
 
     #[inline]
     fn ring_doorbell(&self, qpn: Qpn) {

@@ -15,6 +15,7 @@ use umlx5_hw::{QpAlarm, Qpn};
 use crate::Fault;
 use crate::command::Numbers;
 use crate::cq::Reports;
+use crate::inject::Injector;
 use crate::key::Keys;
 use crate::memory::Pieces;
 use crate::model::Capabilities;
@@ -67,6 +68,10 @@ pub(crate) struct Core {
     pub(crate) port: Port,
     pub(crate) wire: Option<Wire>,
     pub(crate) capture: Option<Capture>,
+    pub(crate) injector: Option<Box<Injector>>,
+    /// Injected faults have taken the port down, or killed the card.
+    pub(crate) is_cut_off: bool,
+    pub(crate) is_dead: bool,
     pub(crate) keys: Keys,
     pub(crate) srqs: Board<Box<Srq>>,
     pub(crate) reports: Reports,
@@ -106,6 +111,9 @@ impl Engine {
                 port: caps.port(device),
                 wire: None,
                 capture: None,
+                injector: None,
+                is_cut_off: false,
+                is_dead: false,
                 keys: Keys::new(member, caps),
                 srqs: Board::new(member, Space::SharedQueues),
                 steering: None,
@@ -224,6 +232,9 @@ impl Engine {
         for place in 0..self.neighbours.active.len() {
             let due = self.see_to_stall(self.neighbours.active[place], now);
             next = due.map_or(next, |due| next.min(due));
+        }
+        if self.core.injector.is_some() {
+            next = self.inject_due(now).map_or(next, |due| next.min(due));
         }
         next = self.timers.first().map_or(next, |timer| next.min(timer.0));
         next.saturating_duration_since(now).min(self.watch.nap(now))

@@ -45,6 +45,8 @@ pub enum Fault {
     NotReady(Qpn),
     #[error("completion queue {0} overflowed")]
     CqOverrun(Cqn),
+    #[error("the fault fail-{} was injected", if *.0 == Opcode::UMR { "umr" } else { "request" })]
+    Injected(Opcode),
     #[error(transparent)]
     Fabric(#[from] umlx5_fabric::Error),
 }
@@ -55,7 +57,7 @@ impl Fault {
         match self {
             Self::TooLong { .. } | Self::ShortReceive { .. } => Syndrome::LOCAL_LENGTH,
             Self::LocalKey(..) | Self::LocalMemory(_) => Syndrome::LOCAL_PROTECTION,
-            Self::Umr(..) => Syndrome::BIND,
+            Self::Umr(..) | Self::Injected(Opcode::UMR) => Syndrome::BIND,
             Self::Refused(syndrome) => *syndrome,
             Self::Unanswered(_) => Syndrome::RETRY_EXCEEDED,
             Self::NotReady(_) => Syndrome::RNR_RETRY_EXCEEDED,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use umlx5_fabric::MemberId;
 use umlx5_hw::cq::{Cqe, CqeKind, Syndrome};
 use umlx5_hw::mkey::Rights;
-use umlx5_hw::qp::{QpContext, QpState, RECEIVE_RECORD, ReceiveKind, SEND_RECORD};
+use umlx5_hw::qp::{QpContext, QpState, RECEIVE_RECORD, ReceiveKind, SEND_RECORD, Service};
 use umlx5_hw::wqe::{self, BLOCK, ControlSegment, Opcode};
 use umlx5_hw::{Dma, Event, QpAlarm, Qpn};
 
@@ -17,7 +17,7 @@ use crate::cq::{CqSlot, Reports};
 use crate::engine::{Core, Engine};
 use crate::key::Access;
 use crate::srq::Srq;
-use crate::transport::{Landing, Mirror, Paging, Remote, Retry};
+use crate::transport::{Landing, Mirror, Paging, QpNotice, Remote, Retry, Sabotage};
 
 pub(crate) struct Qp {
     pub(crate) number: Qpn,
@@ -70,6 +70,7 @@ pub(crate) struct Sending {
     pub(crate) landing: Landing,
     pub(crate) mirror: Mirror,
     pub(crate) retry: Retry,
+    pub(crate) sabotage: Sabotage,
     pub(crate) paging: Paging,
 }
 
@@ -323,6 +324,18 @@ impl Engine {
             self.watch.suspect(qpn);
         } else {
             (qp.receive.state, qp.remote) = (Receiving::default(), None);
+        }
+    }
+
+    /// Posts the notice that lets the peer use this queue pair unaided, if it can be so used.
+    pub(crate) fn show(&self, qpn: Qpn) {
+        if let Some(qp) = self.qps.get(qpn.0)
+            && qp.can_receive()
+            && qp.remote.is_none()
+            && matches!(qp.context.service(), Service::RC | Service::UC | Service::XRC)
+            && !self.core.is_cut_off
+        {
+            self.qps.post(qpn.0, QpNotice::of(&qp.context).encode());
         }
     }
 

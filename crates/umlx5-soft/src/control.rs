@@ -1,11 +1,14 @@
-//! Looking at the key cache of a running device, and tuning it: what debugfs is to Linux's driver.
+//! Looking at a running device, tuning its key cache and setting its faults: what debugfs is to Linux's driver.
 
 use std::time::Duration;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use umlx5_driver::Device;
 use umlx5_driver::cache::{BucketReport, Tuning};
 use umlx5_fabric::{Fabric, Peer};
+
+use crate::SoftDevice;
 
 /// How long a process may take to notice a question before it counts as stopped.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -29,6 +32,8 @@ enum Question {
     /// Says whether the change would be refused, and changes nothing.
     Check(Change),
     Apply(Change),
+    /// Sets the faults of a plan.
+    Inject(String),
 }
 
 /// The cache of one open device.
@@ -101,34 +106,57 @@ pub fn apply(fabric: &Fabric, peer: &Peer, change: Change) -> Result<CacheReport
     ask(fabric, peer, &Question::Apply(change))
 }
 
-fn ask(fabric: &Fabric, peer: &Peer, question: &Question) -> Result<CacheReport, ControlError> {
-    let answer =
-        fabric.ask(peer, &serde_json::to_vec(question)?, PATIENCE)?.ok_or(ControlError::Silent)?;
-    serde_json::from_slice::<Result<CacheReport, String>>(&answer)?.map_err(ControlError::Refused)
+/// Has `peer` set the faults that `plan` names.
+pub fn inject(fabric: &Fabric, peer: &Peer, plan: &str) -> Result<(), ControlError> {
+    ask(fabric, peer, &Question::Inject(plan.to_owned()))
 }
 
-pub(crate) fn answer(question: &[u8], device: Option<&Device>) -> Vec<u8> {
-    let answer = || -> Result<CacheReport, Box<dyn std::error::Error>> {
-        let device = device.ok_or("its device is closing")?;
+fn ask<T: DeserializeOwned>(
+    fabric: &Fabric,
+    peer: &Peer,
+    question: &Question,
+) -> Result<T, ControlError> {
+    let answer =
+        fabric.ask(peer, &serde_json::to_vec(question)?, PATIENCE)?.ok_or(ControlError::Silent)?;
+    serde_json::from_slice::<Result<T, String>>(&answer)?.map_err(ControlError::Refused)
+}
+
+pub(crate) fn answer(question: &[u8], open: Option<SoftDevice>) -> Vec<u8> {
+    let answer = || -> Result<serde_json::Value, Box<dyn std::error::Error>> {
+        let SoftDevice { device, card } = &open.ok_or("its device is closing")?;
         let tuning =
             |Change { size, limit, reset_misses, .. }| Tuning { size, limit, reset_misses };
         match serde_json::from_slice(question)? {
             Question::Report => {}
             Question::Check(change) => device.cache().check(change.order, tuning(change))?,
             Question::Apply(change) => device.cache().tune(change.order, tuning(change))?,
+            Question::Inject(plan) => {
+                crate::inject(device, card, &plan.parse()?);
+                return Ok(().into());
+            }
         }
+        Ok(serde_json::to_value(CacheReport::of(device))?)
+    };
+    serde_json::to_vec(&answer().map_err(|error| error.to_string())).unwrap_or_default()
+}
+
+/// The name of this process, as `ps` shows it.
+pub(crate) fn program() -> String {
+    let name = std::fs::read("/proc/self/comm").unwrap_or_default();
+    String::from_utf8_lossy(&name).trim_end().to_owned()
+}
+
+impl CacheReport {
+    fn of(device: &Device) -> Self {
         let uncached = device.uncached();
-        Ok(CacheReport {
-            program: String::from_utf8_lossy(&std::fs::read("/proc/self/comm")?)
-                .trim_end()
-                .to_owned(),
+        Self {
+            program: program(),
             registered_pages: device.registered_pages(),
             commands: device.commands(),
             fresh_keys: uncached.fresh,
             chunked_keys: uncached.chunked,
             command_keys: uncached.command,
             buckets: device.cache().report().into_iter().map(Bucket::from).collect(),
-        })
-    };
-    serde_json::to_vec(&answer().map_err(|error| error.to_string())).unwrap_or_default()
+        }
+    }
 }

@@ -5,6 +5,7 @@
 
 mod connections;
 pub mod control;
+mod faults;
 
 use std::sync::Arc;
 
@@ -12,6 +13,8 @@ use umlx5_driver::Device;
 use umlx5_driver::cache::Profile;
 use umlx5_fabric::Fabric;
 use umlx5_nic::Card;
+
+pub use faults::{FAULT_VAR, faults_from_environment, inject};
 
 /// The variable that names the cache profile of the devices that a process opens.
 pub const PROFILE_VAR: &str = "UMLX5_CACHE_PROFILE";
@@ -24,6 +27,8 @@ pub enum OpenError {
     Card(#[from] umlx5_nic::OpenError),
     #[error(transparent)]
     Driver(#[from] umlx5_driver::Error),
+    #[error("{FAULT_VAR}: {0}")]
+    Faults(#[from] umlx5_nic::PlanError),
     #[error("unknown cache profile {0:?}; the profiles are {names}", names = Profile::NAMED.map(|named| named.0).join(", "))]
     Profile(String),
 }
@@ -52,11 +57,14 @@ pub struct SoftDevice {
 impl SoftDevice {
     /// Joins `fabric` on its card `device`, and starts a driver on that.
     pub fn open(fabric: &Fabric, device: u8, profile: Profile) -> Result<Self, OpenError> {
+        let faults = faults_from_environment()?;
         let card = Arc::new(Card::open(fabric, device)?);
         let device = Device::open(card.clone(), profile)?;
-        let asked = Arc::downgrade(&device);
+        inject(&device, &card, &faults);
+        let asked = (Arc::downgrade(&device), Arc::downgrade(&card));
         card.on_question(Box::new(move |question| {
-            control::answer(question, asked.upgrade().as_deref())
+            let open = asked.0.upgrade().zip(asked.1.upgrade());
+            control::answer(question, open.map(|(device, card)| Self { device, card }))
         }));
         Ok(Self { device, card })
     }

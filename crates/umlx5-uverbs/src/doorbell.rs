@@ -152,7 +152,7 @@ fn library_context<T>(context: &Context, object: usize) -> Option<usize> {
     let is_mapped = |address: usize, length: usize| {
         let range = address..address.checked_add(length)?;
         (address.is_multiple_of(align_of::<usize>())
-            && context.card.pin(range, true, Pdn(0)).is_ok())
+            && context.card.probe(range, true, Pdn(0)).is_ok())
         .then_some(())
     };
     is_mapped(object, size_of::<T>())?;

@@ -2,6 +2,7 @@
 
 use rustix::io::Errno;
 use umlx5_driver::Error;
+use umlx5_hw::PinError;
 use umlx5_hw::command::Status;
 
 /// Why a command fails.
@@ -59,6 +60,7 @@ fn of_driver(error: &Error) -> Errno {
             | Status::BAD_QP_STATE => Errno::INVAL,
             _ => Errno::IO,
         },
+        Error::Pin(PinError::Limit { .. }) | Error::Injected => Errno::NOMEM,
         Error::Pin(_) | Error::Umr { .. } | Error::Outside { .. } => Errno::FAULT,
         Error::CardDead | Error::Lost(_) => Errno::IO,
         Error::UmrTimeout(_) => Errno::TIMEDOUT,

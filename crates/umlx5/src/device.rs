@@ -116,12 +116,15 @@ impl Device {
     }
 
     pub(crate) fn new(driver: Arc<driver::Device>, sharer: Sharer) -> Result<Self> {
+        let herald = Arc::<Herald>::default();
+        let listener = herald.clone();
+        driver.on_event(Arc::new(move |event| listener.announce(event)));
         Ok(Self {
             manager: Arc::default(),
             page: DoorbellPage::new(&driver)?,
             driver,
             sharer,
-            herald: Arc::default(),
+            herald,
         })
     }
 

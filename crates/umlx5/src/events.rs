@@ -27,6 +27,8 @@ pub enum Event {
     LastReceive { queue_pair: u32 },
     /// A shared receive queue has fallen below its [limit](crate::SharedReceiveQueue::set_limit).
     LimitReached { shared_queue: u32 },
+    /// The port has gone down or come up.
+    Port { active: bool },
     /// The card has stopped for good. Every request is flushed.
     DeviceFailed,
 }
@@ -56,6 +58,7 @@ impl Herald {
             hw::Event::Drained(qpn) => Event::Drained { queue_pair: qpn.0 },
             hw::Event::LastReceive(qpn) => Event::LastReceive { queue_pair: qpn.0 },
             hw::Event::SrqLimit(shared_queue) => Event::LimitReached { shared_queue },
+            hw::Event::Port { active } => Event::Port { active },
             hw::Event::InternalError if !self.told_of_death.swap(true, Ordering::Relaxed) => {
                 Event::DeviceFailed
             }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use umlx5_fabric::{Counts, FABRIC_VAR, Fabric};
 pub(crate) use umlx5_nic::Segment;
 use umlx5_nic::model::Choice;
-pub use umlx5_nic::{Fault, Inaccessible, KeyFault, UmrFault, WqeFault};
+pub use umlx5_nic::{Fault, Inaccessible, KeyFault, Plan, PlanError, UmrFault, WqeFault};
 use umlx5_soft::SoftDevice;
 
 use crate::cache::Profile;
@@ -98,6 +98,13 @@ impl DeviceOptions {
             _ => Fabric::open(directory.as_deref(), &choice.settings())?,
         };
         Ok(SoftDevice::open(&fabric, self.device, profile)?)
+    }
+}
+
+impl Device {
+    /// Injects faults into this device, written as for `umlx5 run --fault`.
+    pub fn inject(&self, faults: &Plan) {
+        umlx5_soft::inject(&self.driver, &self.sharer.0, faults);
     }
 }
 

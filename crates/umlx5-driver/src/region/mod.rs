@@ -142,6 +142,7 @@ impl Region {
     #[inline(always)]
     fn begin(pd: &Arc<Pd>, source: Source) -> Result<(Self, Option<Plan>), Error> {
         let registration = source.registration;
+        pd.device.admit_registration()?;
         if registration.is_implicit() {
             return Ok((paging::register_implicit(pd, registration)?, None));
         }

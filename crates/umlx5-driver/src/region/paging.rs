@@ -25,7 +25,7 @@ use crate::firmware::Firmware;
 use crate::key::{self, Key};
 use crate::sync::{Mutex, lock};
 use crate::umr::{Table, Umr};
-use crate::{Device, Error, Pd, Pin};
+use crate::{Device, Error, Pd};
 
 /// A fault loads whole windows of this many pages, so that a stream faults once in 2 MiB.
 const WINDOW: usize = 512;
@@ -123,13 +123,8 @@ impl Paged {
         let offset = offset.ok_or(Error::Outside { address: range.start, length: range.len() })?;
         let mut live = lock(&self.live);
         let live = live.as_mut().ok_or(Error::Lost(self.key))?;
-        Pin::unaccounted(
-            &live.pd.device.firmware.hca,
-            live.pd.number(),
-            address + offset,
-            range.len(),
-            write,
-        )?;
+        let memory = crate::pin::range_of(address + offset, range.len())?;
+        live.pd.device.hca().probe(memory, write, live.pd.number())?;
         match self.implicit {
             true => self.load_pieces(live, range, write),
             false => self.load_pages(&live.pd.device, range),

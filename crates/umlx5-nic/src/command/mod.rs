@@ -48,6 +48,10 @@ pub enum Refusal {
     NoDeviceMemory(usize),
     #[error("the key is impossible: {0}")]
     Key(#[from] UmrFault),
+    #[error("the fault fail-command was injected")]
+    Injected,
+    #[error("the card is in internal error")]
+    Dead,
     #[error(transparent)]
     Fabric(#[from] umlx5_fabric::Error),
 }
@@ -61,6 +65,7 @@ impl Refusal {
             Self::Unknown(..) | Self::NoDeviceMemory(_) => Status::BAD_RESOURCE,
             Self::Busy(..) => Status::RESOURCE_BUSY,
             Self::Exhausted(..) | Self::Fabric(_) => Status::LIMIT_EXCEEDED,
+            Self::Injected | Self::Dead => Status::INTERNAL_ERROR,
             Self::State(_) => Status::BAD_QP_STATE,
             Self::Limit { .. } | Self::Unsupported(_) | Self::Placement(_) | Self::Key(_) => {
                 Status::BAD_PARAMETER
@@ -142,6 +147,11 @@ impl Engine {
     pub(crate) fn execute(&mut self, input: &[u8], output: &mut [u8]) -> Result<(), Refusal> {
         let (head, _) = parse::<ObjectIn>(input)?;
         room(output, size_of::<ObjectOut>())?;
+        if self.core.is_dead {
+            return Err(Refusal::Dead);
+        } else if let Some(injector) = &mut self.core.injector {
+            injector.admit(head.command())?;
+        }
         let caps = self.core.caps.general;
         let created = match head.command() {
             Command::ALLOC_PD => self.domains.allocate("protection domains", caps.log_max_pd())?,
@@ -169,7 +179,7 @@ impl Engine {
         let number = head.number();
         match head.command() {
             Command::QUERY_HCA_CAP => self.query_capabilities(head.op_mod(), output),
-            Command::QUERY_HCA_VPORT_CONTEXT => query_port(&self.core.port, input, output),
+            Command::QUERY_HCA_VPORT_CONTEXT => query_port(&self.port_now(), input, output),
             Command::DEALLOC_PD => self.domains.free("protection domain", number),
             Command::DEALLOC_UAR => self.doorbell_pages.free("doorbell page", number),
             Command::DESTROY_MKEY if self.core.keys.destroy(number) => Ok(()),
@@ -212,6 +222,13 @@ impl Engine {
         let body = output.iter_mut().skip(size_of::<ObjectOut>()).take(PAGE_BYTES);
         body.zip(page).for_each(|(to, from)| *to = *from);
         Ok(())
+    }
+
+    fn port_now(&self) -> PortContext {
+        const DOWN: u8 = 1;
+        const POLLING: u8 = 2;
+        let port = *self.core.port;
+        if self.core.is_cut_off { port.with_state(DOWN).with_physical_state(POLLING) } else { port }
     }
 
     fn check_domain(&self, pd: Pdn) -> Result<(), Refusal> {

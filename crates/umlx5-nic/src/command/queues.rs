@@ -150,7 +150,7 @@ impl Engine {
         self.qps.get_mut(number).map(|qp| &mut **qp).ok_or(Refusal::Unknown("queue pair", number))
     }
 
-    pub(super) fn destroy_qp(&mut self, number: u32) -> Result<(), Refusal> {
+    pub(crate) fn destroy_qp(&mut self, number: u32) -> Result<(), Refusal> {
         let qp = self.find_qp(number)?;
         let (cqs, srq) = ([qp.send.cq, qp.receive.cq], qp.receive.srq);
         if qp.context.service() == Service::UD {

@@ -7,7 +7,7 @@ use umlx5_hw::qp::{Optional, QpContext, QpState, Service};
 
 use super::{Refusal, at_most, parse, unless};
 use crate::engine::Engine;
-use crate::transport::{QpNotice, Remote};
+use crate::transport::Remote;
 
 impl Engine {
     pub(super) fn stop_qp(&mut self, number: u32, state: QpState) -> Result<(), Refusal> {
@@ -55,12 +55,7 @@ impl Engine {
             Command::SQD2SQD_QP => qp.send.state.route = None,
             _ => {}
         }
-        if state != QpState::INIT
-            && !far
-            && matches!(context.service(), Service::RC | Service::UC | Service::XRC)
-        {
-            self.qps.post(qpn.0, QpNotice::of(&context).encode());
-        }
+        self.show(qpn);
         self.run_send_queue(qpn);
         Ok(())
     }

@@ -127,6 +127,11 @@ impl Keys {
         self.board.remove(index).is_some()
     }
 
+    pub(crate) fn destroy_all(&mut self) {
+        let indices: Vec<u32> = self.board.values().map(|key| key.grant.key.index()).collect();
+        indices.into_iter().for_each(|index| _ = self.destroy(index));
+    }
+
     /// Whether peers can use `key` unaided.
     pub(crate) fn is_shown(&self, key: Mkey) -> bool {
         self.board.get(key.index()).is_some() && self.board.is_posted(key.index())

@@ -1,6 +1,6 @@
 //! Carrying out a send queue.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use umlx5_fabric::MAX_PAYLOAD;
 use umlx5_hw::qp::{QpState, Service};
@@ -37,6 +37,8 @@ pub(super) enum Stop {
     /// It has had its turn.
     Yielded,
     Unreachable,
+    /// An injected fault holds it back.
+    Delayed(Duration),
 }
 
 pub(super) type Step = Result<Option<Stop>, Fault>;
@@ -68,6 +70,10 @@ impl Engine {
             Ok(Stop::Unreachable) => {
                 let next = send.next;
                 self.set_back(qpn, next, Setback::Unanswered);
+            }
+            Ok(Stop::Delayed(time)) => {
+                let next = send.next;
+                self.set_back(qpn, next, Setback::Delayed(time));
             }
             Err(fault) => {
                 let wqe = send.next.wqe;
@@ -126,6 +132,11 @@ impl Requester<'_> {
     #[inline]
     fn step(&mut self, scratch: &mut Scratch) -> Step {
         let wqe = scratch.wqe.fetch_send(self.qp, self.qp.send.state.next.wqe)?;
+        if self.core.injector.is_some()
+            && let Some(step) = self.sabotage(&wqe)
+        {
+            return step;
+        }
         let (opcode, send) = (wqe.control.opcode(), &self.qp.send.state);
         if wqe.control.flags().contains(SendFlags::FENCE)
             && send.next.offset == 0

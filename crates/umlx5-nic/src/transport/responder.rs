@@ -78,6 +78,9 @@ impl Engine {
         arrival: &Arrival,
         lenient: bool,
     ) -> Option<Verdict> {
+        if self.core.is_cut_off && Verdict::decode(arrival.verdict) != Verdict::Rescued {
+            return Some(Verdict::Dropped);
+        }
         match packet.service {
             Service::UD => return self.receive_datagram(index, packet, arrival),
             Service::XRC => return self.answer_xrc(index, packet, arrival, lenient),

@@ -15,6 +15,8 @@ pub(super) enum Setback {
     NotReady(u8),
     /// It has to travel another way, which costs neither a try nor a wait.
     Declined,
+    /// An injected fault holds it back, which costs no try.
+    Delayed(Duration),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -62,6 +64,7 @@ impl Retry {
     ) -> Result<(), Exhausted> {
         self.wait = match setback {
             Setback::Declined => Wait::None,
+            Setback::Delayed(time) => Wait::Until(now + time),
             Setback::Lost => {
                 self.unanswered += 1;
                 return self.expire(context);

@@ -9,13 +9,13 @@ use rustix::io::Errno;
 use umlx5_driver::{Cq, Device, DoorbellPage, Pd};
 use umlx5_fabric::Fabric;
 use umlx5_hw::wqe::SEGMENT;
-use umlx5_hw::{PAGE_SHIFT, PAGE_SIZE};
+use umlx5_hw::{Event, PAGE_SHIFT, PAGE_SIZE};
 use umlx5_soft::SoftDevice;
 
-use super::Outcome;
+use super::{Outcome, cq};
 use crate::abi::mlx5;
 use crate::abi::uverbs::attribute::{CORE_IN, CORE_OUT, UHW_IN, UHW_OUT};
-use crate::abi::uverbs::{self, device, paging, port};
+use crate::abi::uverbs::{self, device, event, paging, port};
 use crate::call::Call;
 use crate::context::{Context, word};
 use crate::errno::{Failure, unless};
@@ -58,7 +58,9 @@ pub(super) fn get_context(fabric: &Path, call: &mut Call<'_>) -> Outcome {
         Errno::NODEV
     })?;
     let description = description(&soft.device);
-    process::install(call.fd, Open::Device(Arc::new(Context::new(soft, alarms))))?;
+    let context = Context::new(soft, alarms);
+    raise_device_events(&context);
+    process::install(call.fd, Open::Device(Arc::new(context)))?;
 
     let response = uverbs::GetContextResponse {
         async_fd: async_fd.as_raw_fd(),
@@ -68,6 +70,20 @@ pub(super) fn get_context(fabric: &Path, call: &mut Call<'_>) -> Outcome {
     let _the_programs_now = async_fd.into_raw_fd();
     call.output(UHW_OUT, &description);
     Ok(())
+}
+
+/// In place of an object, an event of the port carries its number, and one of the card zero.
+fn raise_device_events(context: &Context) {
+    const CARD: usize = 0;
+    const PORT: usize = 1;
+    let alarms = context.alarms.clone();
+    [CARD, PORT].into_iter().for_each(|element| alarms.admit(element));
+    context.device.on_event(Arc::new(move |happened| match happened {
+        Event::Port { active: true } => cq::raise(&alarms, PORT, event::PORT_ACTIVE),
+        Event::Port { active: false } => cq::raise(&alarms, PORT, event::PORT_ERR),
+        Event::InternalError => cq::raise(&alarms, CARD, event::DEVICE_FATAL),
+        _ => {}
+    }));
 }
 
 /// What libmlx5 is told of a device when it opens or imports it.

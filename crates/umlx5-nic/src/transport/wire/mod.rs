@@ -5,6 +5,7 @@
 //! checks and carries out ([`inflow`]). A packet for another member is passed on to it ([`ingress`]).
 
 mod flight;
+mod impaired;
 mod inflow;
 mod ingress;
 mod mirror;
@@ -40,6 +41,7 @@ const WARM_ROUNDS: u32 = 10;
 /// A card's end of the wire.
 pub(crate) struct Wire {
     outlet: Outlet,
+    impaired: Option<impaired::Impaired>,
     inbox: Inbox,
     windows: HashMap<IpAddr, Window>,
     /// The queue pairs with packets unanswered, acknowledgements to send, and reads to answer.
@@ -87,6 +89,7 @@ impl Wire {
     pub(crate) fn new(medium: Box<dyn Medium>) -> Self {
         Self {
             outlet: Outlet::new(medium),
+            impaired: None,
             inbox: Inbox::default(),
             windows: HashMap::new(),
             flying: Vec::new(),
