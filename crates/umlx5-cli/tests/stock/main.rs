@@ -3,6 +3,7 @@
 //! - `run` covers the command itself.
 //! - `cards` and `cache` cover the choice of card, and the key cache of a running program.
 //! - `devices` covers how stock tools find one card or several.
+//! - `faults` injects faults, into the C programs that `trouble` builds.
 //! - `guests` runs the programs in `programs/` under sanitizers, Valgrind and gdb.
 //! - `middleware` runs UCX and Open MPI.
 //! - `programs` runs the distribution's RDMA programs.
@@ -41,9 +42,11 @@ mod cards;
 mod cases;
 mod connections;
 mod devices;
+mod faults;
 mod guests;
 mod middleware;
 mod programs;
 mod run;
 mod rust_api;
 mod sandbox;
+mod trouble;
