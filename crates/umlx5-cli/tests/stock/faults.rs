@@ -21,7 +21,7 @@ macro_rules! under_faults {
 under_faults! {
     third_registration_fails in [normal]: "fail-registration=3";
     second_umr_fails in [normal]: "fail-umr=2";
-    third_domain_fails in [normal]: "fail-command=3";
+    third_domain_fails in [normal]: "fail-command=ALLOC_PD:3";
     commands_take_20_ms in [normal]: "slow-firmware=20ms";
     third_request_fails in [normal, no_process_vm]: "fail-request=3";
     sixteen_pages_can_be_locked in [normal]: "memlock";
@@ -45,13 +45,12 @@ fn a_seed_decides_what_is_lost() -> Result<()> {
     Ok(())
 }
 
-/// Runs a checked pingpong between two loopback addresses, with faults on the client's.
-fn pingpong_on_the_wire(sandbox: &Sandbox, spec: &str) -> Result<[Outcome; 2]> {
+/// Runs `program` between two loopback addresses, with faults on the client's.
+fn on_the_wire(sandbox: &Sandbox, program: &str, spec: &str) -> Result<[Outcome; 2]> {
     static HOSTS: AtomicU8 = AtomicU8::new(1);
     let side = |fabric: &str, spec: &str| {
         let [low, high, ..] = std::process::id().to_le_bytes();
         let address = Ipv4Addr::new(127, high | 128, low, HOSTS.fetch_add(1, Ordering::Relaxed));
-        let program = "ibv_rc_pingpong -g 0 -c -n 30 -s 8192";
         sandbox.umlx5(&format!("run --fabric {fabric} --roce {address} --fault {spec} {program}"))
     };
     job::run_pair(side("server", "none"), side("client", spec))
@@ -60,7 +59,8 @@ fn pingpong_on_the_wire(sandbox: &Sandbox, spec: &str) -> Result<[Outcome; 2]> {
 #[test]
 fn lost_packets_on_the_wire_are_sent_again() -> Result<()> {
     let sandbox = Sandbox::new()?;
-    pingpong_on_the_wire(&sandbox, "drop=3%")?;
+    // It ends by TCP, so a last acknowledgement that is lost does no harm.
+    on_the_wire(&sandbox, "ib_send_bw -F -n 50 -s 8192", "drop=5%")?;
     let counted = |name: &str, counter: &str| -> Result<u64> {
         let path = format!("/sys/class/infiniband/mlx5_0/ports/1/counters/{counter}");
         let mut cat = sandbox.umlx5(&format!("run cat {path}"));
@@ -74,10 +74,10 @@ fn lost_packets_on_the_wire_are_sent_again() -> Result<()> {
 
 #[test]
 fn packets_on_the_wire_are_delayed() -> Result<()> {
-    let [_, client] = pingpong_on_the_wire(&Sandbox::new()?, "delay=3ms")?;
+    let [_, client] = on_the_wire(&Sandbox::new()?, "ibv_rc_pingpong -g 0 -c -n 10", "delay=20ms")?;
     let before_unit = client.stdout.split(" usec/iter").next().context("it has output")?;
     let micros: f64 = before_unit.rsplit(' ').next().context("it has words")?.parse()?;
-    ensure!(micros >= 3000.0, "{client}");
+    ensure!(micros >= 20_000.0, "{client}");
     Ok(())
 }
 

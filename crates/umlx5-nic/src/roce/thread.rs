@@ -111,7 +111,7 @@ fn flush_at_exit(shared: &Arc<Shared>) {
         let Ok(open) = OPEN.try_lock() else { return };
         let own = open.iter().filter(|(owner, _)| *owner == process::id());
         own.filter_map(|(_, card)| card.upgrade())
-            .for_each(|card| _ = card.try_run(Engine::flush_wire));
+            .for_each(|card| _ = card.try_run(Engine::empty_wire));
     }
     static REGISTER: Once = Once::new();
     // SAFETY: the function does not unwind.

@@ -40,6 +40,8 @@ SOLO_CASE(third_domain_fails)
     CHECK(ibv_alloc_pd(default_pd->context));
     CHECK_REFUSED(ibv_alloc_pd(default_pd->context), EIO);
     CHECK(ibv_alloc_pd(default_pd->context));
+    inject("fail-command=1");
+    CHECK_REFUSED(ibv_create_cq(default_pd->context, 1, NULL, NULL, 0), EIO);
 }
 
 SOLO_CASE(commands_take_20_ms)
@@ -120,7 +122,10 @@ CASE(writes_take_20_ms)
 
 static void expect_port(enum ibv_event_type type, enum ibv_port_state state)
 {
-    expect_event(type, (void *)PORT);
+    struct ibv_async_event event;
+    AWAIT(readable(default_pd->context->async_fd));
+    CHECK_EQ(ibv_get_async_event(default_pd->context, &event), 0);
+    CHECK(event.event_type == type && event.element.port_num == PORT);
     CHECK_EQ(port_attributes().state, state);
 }
 

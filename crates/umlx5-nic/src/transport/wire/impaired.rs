@@ -21,6 +21,21 @@ struct State {
     delayed: VecDeque<(Instant, Destination, Vec<u8>)>,
 }
 
+impl State {
+    /// What has left the card arrives, whatever becomes of the card.
+    fn release_all(&mut self) {
+        for (_, to, packet) in self.delayed.drain(..) {
+            self.medium.send(to, &packet, packet.len());
+        }
+    }
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        self.release_all();
+    }
+}
+
 /// The wire has one handle as its medium, and another through which the faults are changed.
 #[derive(Clone)]
 pub(super) struct Impaired(Arc<Mutex<State>>);
@@ -95,6 +110,13 @@ impl Engine {
             wire.impaired = Some(impaired);
         }
         self.core.wire = Some(wire);
+    }
+
+    /// Sends all that is waiting or delayed, since the process is about to end.
+    pub(crate) fn empty_wire(&mut self) {
+        self.flush_wire();
+        let impaired = self.core.wire.iter().flat_map(|wire| &wire.impaired);
+        impaired.for_each(|impaired| impaired.state().release_all());
     }
 
     /// Sends the packets whose delay is over, and returns when the next one's will be.
