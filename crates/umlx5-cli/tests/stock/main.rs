@@ -9,6 +9,7 @@
 //! - `programs` runs the distribution's RDMA programs.
 //! - `rust_api` connects the Rust API to one of them.
 //! - `connections` covers librdmacm.
+//! - `srp` serves a disk, and has qemu, fio and libnbd use it.
 //! - `cases` runs the C programs in `cases/`, one for each rule, built around `harness/`.
 //!
 //! A test's last name is its [`sandbox::Setting`]. `UMLX5_TEST_RDMA_CORE` gives the prefix of a
@@ -50,3 +51,4 @@ mod run;
 mod rust_api;
 mod sandbox;
 mod trouble;
+mod srp;
