@@ -50,5 +50,5 @@ mod programs;
 mod run;
 mod rust_api;
 mod sandbox;
-mod trouble;
 mod srp;
+mod trouble;
