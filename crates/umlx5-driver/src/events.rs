@@ -10,8 +10,10 @@ use umlx5_hw::{Cqn, Event, Qpn};
 /// be called once more just after its object is destroyed. Every listener hears of an internal error.
 pub type Listener = Arc<dyn Fn(Event) + Send + Sync>;
 
+/// What an event is about.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Subject {
+#[expect(missing_docs, reason = "the names are the documentation")]
+pub enum Subject {
     Cq(Cqn),
     Qp(Qpn),
     Srq(u32),
@@ -66,7 +68,7 @@ impl Events {
 }
 
 /// Must be dropped before its object is destroyed, as the number may then be reused.
-pub(crate) struct Subscription {
+pub struct Subscription {
     events: Arc<Events>,
     subject: Subject,
 }

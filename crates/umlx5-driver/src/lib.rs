@@ -14,6 +14,7 @@ mod firmware;
 mod key;
 #[cfg(test)]
 mod model_checks;
+mod passthrough;
 mod pin;
 mod queue;
 mod region;
@@ -22,7 +23,7 @@ mod umr;
 
 pub use device::{Device, DoorbellPage, Pd};
 pub use error::Error;
-pub use events::Listener;
+pub use events::{Listener, Subject, Subscription};
 pub use pin::{Extent, Pin};
 pub use queue::{
     Attributes, Cq, CqConfig, CqRing, Mask, Qp, QpConfig, QueueMemory, ReceiveRing, SendRing,

@@ -6,6 +6,8 @@ pub const PAGE_BYTES: usize = 4096;
 pub const GENERAL_PAGE: u16 = 0;
 /// The `op_mod` for [`PagingCaps`].
 pub const PAGING_PAGE: u16 = 2 << 1;
+/// The `op_mod` for [`AtomicCaps`].
+pub const ATOMIC_PAGE: u16 = 3 << 1;
 /// The `op_mod` for [`HostCaps`]. No real card has this page.
 pub const HOST_PAGE: u16 = 0x7ff << 1;
 
@@ -69,6 +71,8 @@ layout! {
         log_max_pd: u8 = 0x32b, 5;
         log_max_xrcd: u8 = 0x33b, 5;
         sigerr_domain_and_sig_type: bool = 0x480, 1 in "";
+        log_max_rmp: u8 = 0x383, 5;
+        log_max_umem: u8 = 0x46b, 5;
         /// The rate of the clock that timestamps completions.
         device_frequency_khz: u32 = 0x4e0, 32;
         /// Queue pairs can copy memory.
@@ -94,6 +98,16 @@ layout! {
         srq_receive: bool = 0x5, 1;
     }
 
+    /// Which atomic operations there are.
+    AtomicCaps[256] = "mlx5_ifc_atomic_caps_bits" {
+        /// One if results come in the host's byte order.
+        host_order: u8 = 0x40, 2 in "atomic_req_8B_endianness_mode";
+        /// Compare and swap is the lowest bit, and fetch and add the next.
+        operations: u16 = 0x90, 16 in "atomic_operations";
+        /// The sum of their sizes in bytes.
+        sizes: u16 = 0xb0, 16 in "atomic_size_qp";
+    }
+
     /// What a kernel would learn from the bus and the memory, not from the firmware.
     HostCaps[32] = "" {
         /// Process memory is always contiguous, so this is all that bounds a key's page size.
@@ -104,6 +118,8 @@ layout! {
         fmr: bool = 7, 1;
         /// Completions have timestamps only where `CqContext::timestamps` asks for them.
         timestamps_on_request: bool = 8, 1;
+        /// The card serves a user process. So no key names addresses, and none changes its domain.
+        unprivileged: bool = 9, 1;
         pci_device_id: u16 = 16, 16;
         firmware_major: u8 = 32, 8;
         firmware_minor: u8 = 40, 8;

@@ -6,7 +6,7 @@
 use crate::cq::CqContext;
 use crate::mkey::MkeyContext;
 use crate::qp::{Optional, QpContext};
-use crate::srq::SrqContext;
+use crate::srq::{PoolContext, SrqContext};
 use crate::{Cqn, Qpn};
 
 codes! {
@@ -14,12 +14,14 @@ codes! {
     Command(u16) = "MLX5_CMD_OP_" {
         QUERY_HCA_CAP = 0x100,
         CREATE_MKEY = 0x200,
+        QUERY_MKEY = 0x201,
         DESTROY_MKEY = 0x202,
         PAGE_FAULT_RESUME = 0x204,
         ALLOC_MEMIC = 0x205,
         DEALLOC_MEMIC = 0x206,
         CREATE_CQ = 0x400,
         DESTROY_CQ = 0x401,
+        QUERY_CQ = 0x402,
         MODIFY_CQ = 0x403,
         CREATE_QP = 0x500,
         DESTROY_QP = 0x501,
@@ -55,8 +57,16 @@ codes! {
         DEALLOC_UAR = 0x803,
         ATTACH_TO_MCG = 0x806,
         DETACH_FROM_MCG = 0x807,
+        NOP = 0x80d,
         ALLOC_XRCD = 0x80e,
         DEALLOC_XRCD = 0x80f,
+        QUERY_LAG = 0x842,
+        CREATE_RMP = 0x90c,
+        MODIFY_RMP = 0x90d,
+        DESTROY_RMP = 0x90e,
+        QUERY_RMP = 0x90f,
+        CREATE_UMEM = 0xa08,
+        DESTROY_UMEM = 0xa0a,
     }
 
     /// The firmware's verdict on a command.
@@ -86,6 +96,8 @@ layout! {
     /// A command on one object, and the start of every command.
     ObjectIn[16] = "mlx5_ifc_destroy_qp_in_bits" {
         command: Command = 0x0, 16 in "opcode";
+        /// Zero for the kernel, which sets another in every mailbox of a user process.
+        uid: u16 = 0x10, 16;
         op_mod: u16 = 0x30, 16;
         number: u32 = 0x48, 24 in "qpn";
     }
@@ -102,9 +114,11 @@ layout! {
         port: u8 = 0x4c, 4 in "port_num";
     }
 
-    /// `CREATE_MKEY`.
+    /// `CREATE_MKEY`, and the start of the answer to `QUERY_MKEY`.
     CreateMkeyIn[272] = "mlx5_ifc_create_mkey_in_bits" {
         command: Command = 0x0, 16 in "opcode";
+        /// Its pages come on demand.
+        paged: bool = 0x60, 1 in "pg_access";
         /// The table is that of memory pinned by handle.
         umem_valid: bool = 0x61, 1 in "mkey_umem_valid";
         context: MkeyContext = 0x80, 512 in "memory_key_mkey_entry";
@@ -121,7 +135,7 @@ layout! {
         token: u32 = 0x68, 24;
     }
 
-    /// `CREATE_CQ`.
+    /// `CREATE_CQ`, and the answer to `QUERY_CQ`.
     CreateCqIn[272] = "mlx5_ifc_create_cq_in_bits" {
         command: Command = 0x0, 16 in "opcode";
         context: CqContext = 0x80, 512 in "cq_context";
@@ -141,6 +155,17 @@ layout! {
     SrqBox[272] = "mlx5_ifc_create_xrc_srq_in_bits" {
         command: Command = 0x0, 16 in "opcode";
         context: SrqContext = 0x80, 512 in "xrc_srq_context_entry";
+    }
+
+    /// `CREATE_RMP`, `MODIFY_RMP`, and the answer to `QUERY_RMP`.
+    PoolBox[272] = "mlx5_ifc_modify_rmp_in_bits" {
+        command: Command = 0x0, 16 in "opcode";
+        /// Only for a change, as are `number` and `fields`.
+        current_state: u8 = 0x40, 4 in "rmp_state";
+        number: u32 = 0x48, 24 in "rmpn";
+        /// One bit for each field that it sets. The lowest is for the limit.
+        fields: u64 = 0x80, 64 in "bitmask";
+        context: PoolContext = 0x100, 1920 in "ctx";
     }
 
     /// `ARM_RQ` and `ARM_XRC_SRQ`.

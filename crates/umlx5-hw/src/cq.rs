@@ -45,6 +45,8 @@ layout! {
         timestamps: bool = 0x5, 1 in "reserved_at_4..reserved_at_4";
         /// Log2 of the entry size, less 6.
         entry_size: u8 = 0x8, 3 in "cqe_sz";
+        /// Every completion is written over the first entry.
+        collapsed: bool = 0xb, 1 in "cc";
         ignore_overrun: bool = 0xe, 1 in "oi";
         compression: bool = 0x11, 1 in "cqe_comp_en";
         /// Where the ring starts in its first page, in 64ths of the page.
@@ -54,8 +56,11 @@ layout! {
         /// An event waits for this many microseconds, or for `max_count` completions.
         period: u16 = 0x84, 12 in "cq_period";
         max_count: u16 = 0x90, 16 in "cq_max_count";
+        event_queue: u32 = 0xa0, 32 in "c_eqn_or_apu_element";
         /// Log2 of the page size, less 12.
         log_page_size: u8 = 0xc3, 5;
+        consumed: u32 = 0x148, 24 in "consumer_counter";
+        produced: u32 = 0x168, 24 in "producer_counter";
         record_address: usize = 0x1c0, 64 in "dbr_addr";
     }
 

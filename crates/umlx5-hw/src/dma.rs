@@ -85,6 +85,11 @@ impl Dma {
         self.word(offset).store(value.to_be(), Ordering::Release);
     }
 
+    /// Sets `bits` in a big-endian word, and returns what it held.
+    pub fn set_bits(&self, offset: usize, bits: u32) -> u32 {
+        u32::from_be(self.word(offset).fetch_or(bits.to_be(), Ordering::AcqRel))
+    }
+
     /// Loads the 16-bit counter of a work queue's doorbell record.
     #[inline(always)]
     pub fn counter(&self, offset: usize) -> u16 {

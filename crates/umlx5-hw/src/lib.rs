@@ -23,6 +23,7 @@ pub mod qp;
 pub mod signature;
 pub mod srq;
 mod thread;
+pub mod user;
 pub mod valgrind;
 pub mod wqe;
 

@@ -124,8 +124,11 @@ layout! {
         traffic_class: u8 = 0x64, 8 in "tclass";
         flow_label: u32 = 0x6c, 20;
         remote_gid: [u8; 16] = 0x80, 128 in "rgid_rip";
+        /// Only on Ethernet, as is `remote_mac`.
+        udp_source_port: u16 = 0x110, 16 in "udp_sport";
         service_level: u8 = 0x124, 4 in "sl";
         port: u8 = 0x128, 8 in "vhca_port_num";
+        remote_mac: [u8; 6] = 0x130, 48 in "rmac_47_32..rmac_31_0";
     }
 
     /// A queue pair's context.
@@ -148,12 +151,17 @@ layout! {
         log_receive_stride: u8 = 0x4d, 3 in "log_rq_stride";
         no_send_queue: bool = 0x50, 1 in "no_sq";
         log_send_size: u8 = 0x51, 4 in "log_sq_size";
+        /// One leaves the choice of clock to the card.
+        timestamp_format: u8 = 0x58, 2 in "ts_format";
+        /// Its requests may use the key that stands for all physical memory.
+        reserved_key: bool = 0x5b, 1 in "rlky";
         uar_page: u32 = 0x68, 24;
         user_index: u32 = 0x88, 24;
         /// Log2 of the page size, less 12.
         log_page_size: u8 = 0xa3, 5;
         remote_qpn: Qpn = 0xa8, 24;
         path: AddressPath = 0xc0, 352 in "primary_address_path";
+        log_ack_request_period: u8 = 0x380, 4 in "log_ack_req_freq";
         log_reads_sent: u8 = 0x388, 3 in "log_sra_max";
         retry_count: u8 = 0x38d, 3;
         rnr_retry: u8 = 0x390, 3;
@@ -162,6 +170,8 @@ layout! {
         send_psn: u32 = 0x3c8, 24 in "next_send_psn";
         send_cq: Cqn = 0x3e8, 24 in "cqn_snd";
         log_reads_answered: u8 = 0x488, 3 in "log_rra_max";
+        /// One for the atomic operations of the InfiniBand specification.
+        atomic_mode: u8 = 0x48c, 4;
         remote_read: bool = 0x490, 1 in "rre";
         remote_write: bool = 0x491, 1 in "rwe";
         remote_atomic: bool = 0x492, 1 in "rae";

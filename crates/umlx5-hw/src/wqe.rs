@@ -152,6 +152,7 @@ layout! {
         qpn: Qpn = 72, 24 in "dqp_dct";
         service_level: u8 = 100, 4 in "stat_rate_sl";
         remote_lid: u16 = 112, 16 in "rlid";
+        remote_mac: [u8; 6] = 160, 48 in "rmac";
         traffic_class: u8 = 208, 8 in "tclass";
         hop_limit: u8 = 216, 8;
         /// The packet carries a [`Grh`], to `remote_gid`.

@@ -224,6 +224,9 @@ impl Card {
         self.maps.forget(range.clone());
         // Events are left for others: this may be running inside the program's allocator.
         let mut engine = self.shared.engine.lock().unwrap_or_else(PoisonError::into_inner);
+        if change == MemoryChange::Unmapped {
+            engine.user_memory_unmapping(&range);
+        }
         engine.core.keys.memory_changing(range, change);
     }
 }

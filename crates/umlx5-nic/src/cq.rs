@@ -1,10 +1,12 @@
 //! Completion queues, and the events that they raise.
 
 use std::collections::HashMap;
+use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
 
 use slab::Slab;
 use umlx5_hw::cq::{CONSUMER_RECORD, COUNTER_MASK, CqContext, Cqe, CqeKind};
+use umlx5_hw::user::ArmRecord;
 use umlx5_hw::{Cqn, Dma, Event};
 use zerocopy::IntoBytes;
 
@@ -21,6 +23,9 @@ enum Arming {
 
 struct Cq {
     number: Cqn,
+    context: CqContext,
+    /// Software arms it through its doorbell record, and says nothing.
+    watched: bool,
     ring: Dma,
     record: Dma,
     size: u32,
@@ -65,8 +70,18 @@ impl Cq {
         self.produced = self.produced.wrapping_add(1);
     }
 
+    /// What software has written to arm a watched CQ, since this was last called.
+    fn take_request(&self) -> Option<ArmRecord> {
+        let taken = u32::from_be_bytes(zerocopy::transmute!(ArmRecord::new().with_taken(true)));
+        let word = (self.watched && self.record.acquire(ArmRecord::OFFSET) & taken == 0)
+            .then(|| self.record.set_bits(ArmRecord::OFFSET, taken))?;
+        Some(zerocopy::transmute!(word.to_be_bytes()))
+    }
+
     fn notify(&mut self, events: &mut Vec<Event>) {
         (self.arming, self.notified, self.held) = (Arming::Off, self.produced, 0);
+        // The event answers a repeated request too.
+        self.take_request();
         events.push(Event::Completion(self.number));
     }
 }
@@ -93,6 +108,7 @@ pub fn clock() -> u64 {
 pub(crate) struct Reports {
     cqs: Slab<Cq>,
     slots: HashMap<Cqn, CqSlot>,
+    watched: Vec<CqSlot>,
     /// Numbers go round, so that a late event cannot be taken for a new CQ's.
     last_number: u32,
     pub(crate) events: Vec<Event>,
@@ -117,6 +133,8 @@ impl Reports {
         }));
         let slot = self.cqs.insert(Cq {
             number,
+            context: *context,
+            watched: false,
             ring,
             record,
             size: 1 << context.log_size(),
@@ -147,11 +165,49 @@ impl Reports {
     }
 
     pub(crate) fn destroy(&mut self, slot: CqSlot) {
+        self.stop_watching(self.cqs[slot.0].number);
         self.slots.remove(&self.cqs.remove(slot.0).number);
     }
 
+    /// Has the card look in the CQ's doorbell record for requests to arm it.
+    pub(crate) fn watch(&mut self, slot: CqSlot) {
+        self.cqs[slot.0].watched = true;
+        self.cqs[slot.0].take_request();
+        self.watched.push(slot);
+    }
+
+    pub(crate) fn stop_watching(&mut self, number: Cqn) {
+        if let Some(slot) = self.find(number).filter(|slot| self.cqs[slot.0].watched) {
+            self.cqs[slot.0].watched = false;
+            self.watched.retain(|&other| other != slot);
+        }
+    }
+
+    #[inline(never)]
+    fn look_for_request(&mut self, slot: CqSlot) {
+        // Software arms and then polls, so one side or the other must see what the other wrote.
+        fence(Ordering::SeqCst);
+        if let Some(request) = self.cqs[slot.0].take_request() {
+            self.arm(self.cqs[slot.0].number, request.solicited_only());
+        }
+    }
+
+    /// Finds the requests that came after the completion that they ask about.
+    pub(crate) fn sweep(&mut self) {
+        (0..self.watched.len()).for_each(|place| self.look_for_request(self.watched[place]));
+    }
+
+    pub(crate) fn context(&self, slot: CqSlot) -> CqContext {
+        let cq = &self.cqs[slot.0];
+        let context = cq.context.with_log_size(cq.size.ilog2().to_le_bytes()[0]);
+        let context = context.with_entry_size((cq.entry_size > size_of::<Cqe>()).into());
+        context.with_produced(cq.produced).with_consumed(cq.record.acquire(CONSUMER_RECORD))
+    }
+
     pub(crate) fn moderate(&mut self, slot: CqSlot, context: &CqContext) {
-        self.cqs[slot.0].moderation = moderation(context);
+        let cq = &mut self.cqs[slot.0];
+        cq.context = cq.context.with_period(context.period()).with_max_count(context.max_count());
+        cq.moderation = moderation(context);
     }
 
     /// Moves a CQ to `ring`, after an entry in the old one that says so. Fails with the number of
@@ -232,6 +288,8 @@ impl Reports {
         }
         if cq.arming == Arming::Any || cq.arming == Arming::Solicited && solicited {
             self.signal(slot);
+        } else if cq.watched {
+            self.look_for_request(slot);
         }
     }
 

@@ -13,7 +13,7 @@ use umlx5_hw::qp::QpState;
 use umlx5_hw::{QpAlarm, Qpn};
 
 use crate::Fault;
-use crate::command::Numbers;
+use crate::command::{Numbers, UserMemory};
 use crate::cq::Reports;
 use crate::inject::Injector;
 use crate::key::Keys;
@@ -45,6 +45,7 @@ pub(crate) struct Engine {
     pub(crate) domains: Numbers,
     pub(crate) xrc_domains: Numbers,
     pub(crate) doorbell_pages: Numbers,
+    pub(crate) user: UserMemory,
     /// The queue pairs in each multicast group.
     pub(crate) groups: BTreeMap<[u8; 16], Vec<Qpn>>,
     /// Its share of queue pair 1.
@@ -127,6 +128,7 @@ impl Engine {
             domains: Numbers::default(),
             xrc_domains: Numbers::apart_from_others(member),
             doorbell_pages: Numbers::default(),
+            user: UserMemory::default(),
             groups: BTreeMap::new(),
             management: None,
             device_memory: Vec::new(),
@@ -274,6 +276,7 @@ impl Engine {
             self.neighbours.park_idle();
         }
         self.sweep();
+        self.core.reports.sweep();
         self.keep_wire();
     }
 

@@ -79,6 +79,8 @@ impl Model {
             .with_log_max_qp_sz(15)
             .with_log_max_srq_sz(15)
             .with_log_max_srq(17)
+            .with_log_max_rmp(17)
+            .with_log_max_umem(22)
             .with_log_max_xrcd(17)
             .with_log_max_mcg(16)
             .with_max_qp_mcg(240)

@@ -25,13 +25,25 @@ pub(crate) struct Srq {
     pub(crate) users: usize,
     /// Its senders that have no queue pair here wait for pages together.
     pub(crate) paging: Paging,
+    /// Its WQEs are taken in the order of the ring, whatever they link to.
+    pub(crate) cyclic: bool,
     next: u16,
     claimed: u16,
 }
 
 impl Srq {
     pub(crate) fn new(context: SrqContext, ring: Dma, record: Dma, cq: Option<CqSlot>) -> Self {
-        Self { context, ring, record, cq, users: 0, paging: Paging::Idle, next: 0, claimed: 0 }
+        Self {
+            context,
+            ring,
+            record,
+            cq,
+            users: 0,
+            paging: Paging::Idle,
+            cyclic: false,
+            next: 0,
+            claimed: 0,
+        }
     }
 
     fn wqe(&self, index: u16) -> Dma {
@@ -42,7 +54,8 @@ impl Srq {
     fn claim(&mut self, number: u32, events: &mut Vec<Event>) -> Option<u16> {
         let left = self.record.counter(RECEIVE_RECORD).wrapping_sub(self.claimed).checked_sub(1)?;
         let (index, link) = (self.next, self.wqe(self.next).read::<NextSegment>(0));
-        self.next = link.next() & !(u16::MAX << self.context.log_size());
+        let next = if self.cyclic { index.wrapping_add(1) } else { link.next() };
+        self.next = next & !(u16::MAX << self.context.log_size());
         self.claimed = self.claimed.wrapping_add(1);
         if left < self.context.limit() {
             self.context = self.context.with_limit(0);

@@ -28,10 +28,11 @@ pub(crate) struct Context {
 /// Domains and queues go by their numbers on the card, so the data path needs no look-up.
 #[derive(Default)]
 pub(crate) struct Objects {
+    pub(crate) devx: crate::verbs::devx::Table,
     pub(crate) qps: FxHashMap<u32, Arc<UserQp>>,
     pub(crate) srqs: FxHashMap<u32, UserSrq>,
     pub(crate) xrcds: Slab<(Arc<Xrcd>, Option<Stake>)>,
-    /// Memory windows, and the keys of `mlx5dv_create_mkey`.
+    /// Memory windows.
     pub(crate) indirect_keys: Slab<IndirectKey>,
     pub(crate) regions: Slab<Region>,
     /// The handles of the regions that are paged on demand.
@@ -41,7 +42,7 @@ pub(crate) struct Objects {
     /// Address handles. All that is kept of one is its domain.
     pub(crate) addresses: Slab<Arc<Pd>>,
     pub(crate) pds: FxHashMap<u32, Arc<Pd>>,
-    pub(crate) pages: Slab<Arc<DoorbellPage>>,
+    pub(crate) pages: FxHashMap<u32, Arc<DoorbellPage>>,
 }
 
 pub(crate) struct UserCq {
@@ -139,7 +140,7 @@ impl Objects {
     }
 
     pub(crate) fn page(&self, handle: u32) -> Result<Arc<DoorbellPage>, Failure> {
-        self.pages.get(handle as usize).cloned().ok_or(Failure::Handle("doorbell page", handle))
+        self.pages.get(&handle).cloned().ok_or(Failure::Handle("doorbell page", handle))
     }
 }
 

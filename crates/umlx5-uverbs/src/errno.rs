@@ -28,8 +28,9 @@ pub(crate) enum Failure {
     UnknownKey,
     #[error("the region belongs to another protection domain")]
     ForeignKey,
-    #[error("the firmware refused the command, and its answer says why")]
-    Firmware,
+    /// The program gets the status in the answer to its own mailbox.
+    #[error(transparent)]
+    Firmware(umlx5_hw::CommandError),
 }
 
 impl Failure {
@@ -44,7 +45,7 @@ impl Failure {
             Self::UnknownMethod => Errno::PROTONOSUPPORT,
             Self::UnknownKey => Errno::NOENT,
             Self::ForeignKey => Errno::PERM,
-            Self::Firmware => Errno::REMOTEIO,
+            Self::Firmware(_) => Errno::REMOTEIO,
         }
     }
 }

@@ -36,6 +36,8 @@ pub(crate) enum Open {
     /// A device that another process opened. This opening of its card answers what it can.
     Inherited(Arc<Context>),
     Channel(Arc<EventFile>),
+    /// An event channel of DEVX.
+    Events(Arc<crate::verbs::devx::Channel>),
     /// An event channel of rdma_cm.
     Connections(&'static Connections),
     Management(Arc<Umad>),

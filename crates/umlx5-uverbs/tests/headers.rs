@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use std::{fs, io};
 
 use umlx5_hw::layout::{Codes, Layout};
-use umlx5_hw::{Mkey, caps, command, cq, dc, mkey, qp, signature, srq, wqe};
+use umlx5_hw::{Mkey, caps, command, cq, dc, mkey, qp, signature, srq, user, wqe};
 use umlx5_uverbs::abi;
 
 /// A C file of compile-time assertions.
@@ -111,8 +111,11 @@ fn enumerations(header: &str) -> String {
     let text = fs::read_to_string(linux_headers().join(header)).unwrap();
     let wanted =
         ["MLX5_CMD_STAT_OK", "MLX5_MKEY_MASK_LEN", "MLX5_UMR_INLINE", "MLX5_QP_OPTPAR_RRE"];
-    let wanted =
-        [&wanted[..], &["MLX5_QP_STATE_RST", "MLX5_QP_ST_RC", "MLX5_NON_ZERO_RQ"]].concat();
+    let wanted = [
+        &wanted[..],
+        &["MLX5_QP_STATE_RST", "MLX5_QP_ST_RC", "MLX5_NON_ZERO_RQ", "MLX5_EVENT_TYPE_COMP"],
+    ]
+    .concat();
     let blocks = text.split("\nenum").skip(1).filter_map(|rest| Some(rest.split_once("};")?.0));
     blocks
         .filter(|block| wanted.iter().any(|name| block.contains(name)))
@@ -150,6 +153,10 @@ fn the_firmware_interface_is_linuxs() {
     checks.bits::<command::AllocateMemoryIn>();
     checks.bits::<command::AllocateMemoryOut>();
     checks.bits::<command::FreeMemoryIn>();
+    checks.bits::<command::PoolBox>();
+    checks.bits::<caps::AtomicCaps>();
+    checks.bits::<user::CreateUmemIn>();
+    checks.bits::<srq::PoolContext>();
     checks.bits::<srq::SrqContext>();
     checks.bits::<cq::CqContext>();
     checks.bits::<mkey::MkeyContext>();
@@ -201,6 +208,7 @@ fn the_firmware_interface_is_linuxs() {
         qp::QpState::C_VALUES,
         qp::ReceiveKind::C_VALUES,
         qp::Service::C_VALUES,
+        user::EventType::C_VALUES,
         wqe::UmrMask::C_VALUES,
     ] {
         checks.values(values);
@@ -245,9 +253,16 @@ fn queue_entries_are_rdma_cores() {
 fn the_user_interface_is_the_kernels() {
     let headers =
         ["infiniband/verbs.h", "rdma/ib_user_ioctl_cmds.h", "rdma/rdma_user_ioctl_cmds.h"];
-    let headers =
-        [&headers[..], &["rdma/ib_user_mad.h", "rdma/mlx5-abi.h", "rdma/mlx5_user_ioctl_cmds.h"]]
-            .concat();
+    let headers = [
+        &headers[..],
+        &[
+            "rdma/ib_user_mad.h",
+            "rdma/mlx5-abi.h",
+            "rdma/mlx5_user_ioctl_cmds.h",
+            "infiniband/mlx5_user_ioctl_verbs.h",
+        ],
+    ]
+    .concat();
     let mut checks = Checks::after(
         &headers.iter().map(|header| format!("#include <{header}>\n")).collect::<String>(),
     );

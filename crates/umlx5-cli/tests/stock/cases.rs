@@ -90,6 +90,13 @@ cases! {
         timestamps_tell_when_a_completion_was_written
         atomics_from_both_sides_add_up
     }
+    devx in all {
+        devx_queues_receive_and_raise_events
+        devx_events_wait_for_a_slow_reader
+        devx_refuses_bad_mailboxes
+        devx_names_only_its_own_objects
+        devx_survives_the_unmapping_of_its_queues
+    }
     queues in all {
         counters_wrap
         many_queue_pairs

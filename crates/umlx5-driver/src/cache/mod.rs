@@ -205,10 +205,10 @@ impl KeyCache {
     }
 
     /// Makes a key through `create`. While the card is full, free keys make way for it.
-    pub(crate) fn making_room(
+    pub(crate) fn making_room<T>(
         &self,
-        create: impl Fn() -> Result<Key, Error>,
-    ) -> Result<Key, Error> {
+        mut create: impl FnMut() -> Result<T, Error>,
+    ) -> Result<T, Error> {
         loop {
             let created = create();
             let full = matches!(&created, Err(Error::Command(error)) if error.status == Status::LIMIT_EXCEEDED);

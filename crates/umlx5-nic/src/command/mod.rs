@@ -1,16 +1,21 @@
 //! The firmware: commands in, answers out. A refused command changes nothing.
 
+mod pool;
 mod queues;
 mod shared;
 mod states;
+mod user;
 
-use umlx5_hw::caps::{GENERAL_PAGE, HOST_PAGE, PAGE_BYTES, PortContext};
+use umlx5_hw::caps::{ATOMIC_PAGE, AtomicCaps, GENERAL_PAGE, HOST_PAGE, PAGE_BYTES, PortContext};
 use umlx5_hw::command::{Command, CreateMkeyIn, ObjectIn, ObjectOut, QueryPortIn, Status};
 use umlx5_hw::layout::Layout;
 use umlx5_hw::mkey::{AccessMode, OCTOWORD};
 use umlx5_hw::qp::QpState;
+use umlx5_hw::user::SpotField;
 use umlx5_hw::{Mkey, Pdn};
 use zerocopy::IntoBytes;
+
+pub(crate) use user::UserMemory;
 
 use crate::UmrFault;
 use crate::engine::Engine;
@@ -46,6 +51,14 @@ pub enum Refusal {
     State(QpState),
     #[error("no device memory has been allocated at {0:#x}, or not that much")]
     NoDeviceMemory(usize),
+    #[error("a user process may not have {0}")]
+    Privileged(&'static str),
+    #[error("{length} bytes at offset {offset} lie outside user memory {umem:#x}")]
+    Outside { umem: u32, offset: usize, length: usize },
+    #[error("user memory {0:#x} was registered without the right to write")]
+    ReadOnly(u32),
+    #[error("the user memory has been unmapped")]
+    Unmapped,
     #[error("the key is impossible: {0}")]
     Key(#[from] UmrFault),
     #[error("the fault fail-command was injected")]
@@ -62,14 +75,18 @@ impl Refusal {
             Self::Opcode => Status::BAD_OPCODE,
             Self::ShortInput { .. } => Status::BAD_INPUT_LENGTH,
             Self::ShortOutput { .. } => Status::BAD_OUTPUT_LENGTH,
-            Self::Unknown(..) | Self::NoDeviceMemory(_) => Status::BAD_RESOURCE,
+            Self::Unknown(..) | Self::NoDeviceMemory(_) | Self::Unmapped => Status::BAD_RESOURCE,
             Self::Busy(..) => Status::RESOURCE_BUSY,
             Self::Exhausted(..) | Self::Fabric(_) => Status::LIMIT_EXCEEDED,
             Self::Injected | Self::Dead => Status::INTERNAL_ERROR,
             Self::State(_) => Status::BAD_QP_STATE,
-            Self::Limit { .. } | Self::Unsupported(_) | Self::Placement(_) | Self::Key(_) => {
-                Status::BAD_PARAMETER
-            }
+            Self::Limit { .. }
+            | Self::Unsupported(_)
+            | Self::Placement(_)
+            | Self::Key(_)
+            | Self::Privileged(_)
+            | Self::Outside { .. }
+            | Self::ReadOnly(_) => Status::BAD_PARAMETER,
         }
     }
 }
@@ -101,6 +118,10 @@ fn one_more(objects: &'static str, count: usize, log_limit: u8) -> Result<(), Re
 
 fn unless(asked: bool, feature: &'static str) -> Result<(), Refusal> {
     if asked { Err(Refusal::Unsupported(feature)) } else { Ok(()) }
+}
+
+fn is_from_user(input: &[u8]) -> bool {
+    parse::<ObjectIn>(input).is_ok_and(|(head, _)| head.uid() != 0)
 }
 
 /// The first number after `last` that is not taken. The limits leave most of them free.
@@ -161,6 +182,8 @@ impl Engine {
             Command::ALLOC_XRCD => self.xrc_domains.allocate("XRC domains", caps.log_max_xrcd())?,
             Command::CREATE_SRQ => self.create_srq(input, false)?,
             Command::CREATE_XRC_SRQ => self.create_srq(input, true)?,
+            Command::CREATE_RMP => self.create_pool(input)?,
+            Command::CREATE_UMEM => self.user.create(input, caps.log_max_umem())?,
             Command::CREATE_MKEY => self.create_key(input)?,
             Command::CREATE_CQ => self.create_cq(input)?.0,
             Command::CREATE_QP => self.create_qp(input)?.0,
@@ -180,6 +203,13 @@ impl Engine {
         match head.command() {
             Command::QUERY_HCA_CAP => self.query_capabilities(head.op_mod(), output),
             Command::QUERY_HCA_VPORT_CONTEXT => query_port(&self.port_now(), input, output),
+            // Zeros say that no ports are bonded.
+            Command::NOP | Command::QUERY_LAG => Ok(()),
+            Command::DESTROY_UMEM => self.user.destroy(number),
+            Command::QUERY_MKEY => self.query_key(number, output),
+            Command::QUERY_CQ => self.query_cq(number, output),
+            Command::QUERY_RMP => self.query_pool(number, output),
+            Command::MODIFY_RMP => self.modify_pool(parse(input)?.0),
             Command::DEALLOC_PD => self.domains.free("protection domain", number),
             Command::DEALLOC_UAR => self.doorbell_pages.free("doorbell page", number),
             Command::DESTROY_MKEY if self.core.keys.destroy(number) => Ok(()),
@@ -199,7 +229,9 @@ impl Engine {
             Command::RTS2SQD_QP | Command::SQD2SQD_QP => self.modify_qp(input, QpState::DRAINED),
             Command::MODIFY_CQ => self.modify_cq(input),
             Command::DEALLOC_XRCD => self.xrc_domains.free("XRC domain", number),
-            Command::DESTROY_SRQ | Command::DESTROY_XRC_SRQ => self.destroy_srq(number),
+            Command::DESTROY_SRQ | Command::DESTROY_XRC_SRQ | Command::DESTROY_RMP => {
+                self.destroy_srq(number)
+            }
             Command::QUERY_SRQ | Command::QUERY_XRC_SRQ => self.query_srq(number, output),
             Command::ARM_RQ | Command::ARM_XRC_SRQ => self.arm_srq(parse(input)?.0),
             Command::ATTACH_TO_MCG => self.attach(parse(input)?.0),
@@ -211,7 +243,9 @@ impl Engine {
     }
 
     fn query_capabilities(&self, op_mod: u16, output: &mut [u8]) -> Result<(), Refusal> {
+        let atomics = AtomicCaps::new().with_host_order(1).with_operations(0b11).with_sizes(8);
         let page = match op_mod & !1 {
+            ATOMIC_PAGE if self.core.caps.general.atomic() => atomics.as_bytes(),
             GENERAL_PAGE => self.core.caps.general.as_bytes(),
             HOST_PAGE => self.core.caps.host.as_bytes(),
             // Each of the other pages that ConnectX has says that the card does none of it.
@@ -244,6 +278,12 @@ impl Engine {
             rest.get(..table_bytes).ok_or(Refusal::ShortInput { found: input.len(), needed })?;
 
         self.check_domain(context.pd())?;
+        if request.paged() && is_from_user(input) {
+            return Err(Refusal::Privileged("a key that is paged on demand"));
+        }
+        let spot = SpotField::KEY.read(input);
+        let own = spot.map(|spot| self.user.key(request, spot)).transpose()?;
+        let (context, table) = own.as_ref().map_or((context, table), |own| (own.0, &own.1));
         if context.is_in_device_memory() {
             unless(
                 context.umr_enabled() || context.length64(),
@@ -254,7 +294,6 @@ impl Engine {
             unless(context.access_mode_high() != 0, "this access mode")?;
         }
         unless(context.signature_enabled(), "signature keys")?;
-        unless(request.umem_valid(), "memory pinned by handle")?;
         if context.access_mode() == AccessMode::KLM {
             at_most(
                 "the list's length",
@@ -264,6 +303,13 @@ impl Engine {
         }
         one_more("keys", self.core.keys.count(), caps.log_max_mkey())?;
         self.core.keys.create(&context, table)
+    }
+
+    fn query_key(&self, index: u32, output: &mut [u8]) -> Result<(), Refusal> {
+        let context = self.core.keys.context(index).ok_or(Refusal::Unknown("key", index << 8))?;
+        let answer = CreateMkeyIn::new().with_context(context);
+        room(output, size_of_val(&answer))?.copy_from_slice(answer.as_bytes());
+        Ok(())
     }
 }
 

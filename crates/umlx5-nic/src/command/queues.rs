@@ -6,10 +6,12 @@ use umlx5_fabric::Roster;
 use umlx5_hw::command::{CreateCqIn, ModifyCqIn, QpIn, QueryQpOut};
 use umlx5_hw::cq::{CqContext, Cqe};
 use umlx5_hw::qp::{QpState, RECORD_SIZE, ReceiveKind, Service};
+use umlx5_hw::user::SpotField;
 use umlx5_hw::{Cqn, Dma, PAGE_SHIFT, Qpn};
 use zerocopy::IntoBytes;
 
-use super::{Refusal, at_most, one_more, parse, room, unless};
+use super::user::{Tenant, UserMemory};
+use super::{Refusal, at_most, is_from_user, one_more, parse, room, unless};
 use crate::cq::CqSlot;
 use crate::engine::Engine;
 use crate::qp::Qp;
@@ -47,24 +49,49 @@ pub(super) fn record(address: usize) -> Result<Dma, Refusal> {
 
 impl Engine {
     pub(super) fn create_cq(&mut self, input: &[u8]) -> Result<Cqn, Refusal> {
-        let (request, pages) = parse::<CreateCqIn>(input)?;
-        let (context, caps) = (request.context(), self.core.caps.general);
+        let (context, caps) = (parse::<CreateCqIn>(input)?.0.context(), self.core.caps.general);
+        unless(context.collapsed(), "collapsed completion queues")?;
+        if context.event_queue() != 0 {
+            return Err(Refusal::Unknown("event queue", context.event_queue()));
+        }
         unless(context.compression(), "compressed completions")?;
         self.doorbell_pages.check("doorbell page", context.uar_page())?;
         one_more("completion queues", self.core.reports.count(), caps.log_max_cq())?;
-        let ring = self.cq_ring(&context, pages)?;
-        Ok(self.core.reports.create(&context, ring, record(context.record_address())?))
+        let ring = self.cq_ring(&context, input)?;
+        let record =
+            self.user.record(SpotField::CQ_RECORD.read(input), context.record_address())?;
+        if !is_from_user(input) {
+            return Ok(self.core.reports.create(&context, ring, record));
+        }
+        let memory = UserMemory::spans(&ring, &record);
+        // A process has no way to ask for what a real card always gives.
+        let number = self.core.reports.create(&context.with_timestamps(true), ring, record);
+        self.core.reports.watch(self.find_cq(number)?);
+        self.user.settle(Tenant::Cq(number.0), memory);
+        Ok(number)
     }
 
-    fn cq_ring(&self, context: &CqContext, pages: &[u8]) -> Result<Dma, Refusal> {
+    fn cq_ring(&self, context: &CqContext, input: &[u8]) -> Result<Dma, Refusal> {
         at_most("log_cq_size", context.log_size(), self.core.caps.general.log_max_cq_sz())?;
         at_most("cqe_sz", context.entry_size(), 1_u8)?;
         let length = size_of::<Cqe>() << (context.entry_size() + context.log_size());
-        ring(pages, context.log_page_size(), context.page_offset(), length)
+        let pages = parse::<CreateCqIn>(input)?.1;
+        match SpotField::CQ_RING.read(input) {
+            Some(spot) => self.user.ring(spot, length, true),
+            None => ring(pages, context.log_page_size(), context.page_offset(), length),
+        }
+    }
+
+    pub(super) fn query_cq(&self, number: u32, output: &mut [u8]) -> Result<(), Refusal> {
+        self.user.check_mapped(Tenant::Cq(number))?;
+        let context = self.core.reports.context(self.find_cq(Cqn(number))?);
+        let answer = CreateCqIn::new().with_context(context.with_timestamps(false));
+        room(output, size_of_val(&answer))?.copy_from_slice(answer.as_bytes());
+        Ok(())
     }
 
     pub(super) fn modify_cq(&mut self, input: &[u8]) -> Result<(), Refusal> {
-        let (request, pages) = parse::<ModifyCqIn>(input)?;
+        let (request, _) = parse::<ModifyCqIn>(input)?;
         let (slot, context) = (self.find_cq(request.cqn())?, request.context());
         let all_fields = if request.resize() { ModifyCqIn::RING } else { ModifyCqIn::MODERATION };
         unless(request.fields() != all_fields, "changing just these fields")?;
@@ -72,12 +99,17 @@ impl Engine {
             self.core.reports.moderate(slot, &context);
             return Ok(());
         }
-        let (ring, limit) = (self.cq_ring(&context, pages)?, (1 << context.log_size()) - 1);
+        let tenant = Tenant::Cq(request.cqn().0);
+        self.user.check_mapped(tenant)?;
+        let (ring, limit) = (self.cq_ring(&context, input)?, (1 << context.log_size()) - 1);
+        let span = ring.address()..ring.address() + ring.length();
         self.core.reports.resize(slot, &context, ring).map_err(|held| Refusal::Limit {
             field: "the number of completions that wait",
             value: held as usize,
             limit,
-        })
+        })?;
+        self.user.move_ring(tenant, span);
+        Ok(())
     }
 
     pub(super) fn find_cq(&self, number: Cqn) -> Result<CqSlot, Refusal> {
@@ -90,6 +122,7 @@ impl Engine {
             return Err(Refusal::Busy("completion queue", number));
         }
         self.core.reports.destroy(slot);
+        self.user.leave(Tenant::Cq(number));
         Ok(())
     }
 
@@ -100,6 +133,11 @@ impl Engine {
         let known =
             [Service::RC, Service::UC, Service::UD, Service::XRC, Service::QP1, Service::REG_UMR];
         unless(!known.contains(&context.service()), "this transport")?;
+        let is_kernels = [Service::QP1, Service::REG_UMR].contains(&context.service());
+        if is_from_user(input) && (is_kernels || context.fast_registration()) {
+            return Err(Refusal::Privileged("a queue pair of the kernel's kinds"));
+        }
+        unless(context.reserved_key(), "the reserved local key")?;
         let srq = match context.receive_kind() {
             ReceiveKind::NONE => None,
             _ if context.service() == Service::XRC => {
@@ -123,10 +161,18 @@ impl Engine {
         one_more("queue pairs", self.qps.count(), caps.log_max_qp())?;
 
         let length = context.receive_ring_bytes() + context.send_ring_bytes();
-        let rings = ring(pages, context.log_page_size(), context.page_offset(), length)?;
-        let record = record(context.record_address())?;
+        let rings = match SpotField::QP_RING.read(input) {
+            Some(spot) => self.user.ring(spot, length, false)?,
+            None => ring(pages, context.log_page_size(), context.page_offset(), length)?,
+        };
+        let record =
+            self.user.record(SpotField::QP_RECORD.read(input), context.record_address())?;
+        let memory = UserMemory::spans(&rings, &record);
         let qp = |number| Box::new(Qp::new(Qpn(number), context, &rings, record, cqs));
         let qpn = Qpn(self.qps.insert(qp)?);
+        if is_from_user(input) {
+            self.user.settle(Tenant::Qp(qpn.0), memory);
+        }
         cqs.into_iter().for_each(|cq| *self.core.reports.users(cq) += 1);
         if let Some(srq) = srq {
             self.find_srq(srq)?.users += 1;
@@ -163,6 +209,7 @@ impl Engine {
         self.set_management(self.management.filter(|share| share.0 != number));
         self.watch.remove(Qpn(number));
         self.qps.remove(number);
+        self.user.leave(Tenant::Qp(number));
         cqs.into_iter().for_each(|cq| *self.core.reports.users(cq) -= 1);
         Ok(())
     }

@@ -10,6 +10,7 @@ use umlx5_wire::roce::address_of;
 use zerocopy::IntoBytes;
 
 use super::queues::{record, ring};
+use super::user::Tenant;
 use super::{Refusal, at_most, one_more, parse, room, unless};
 use crate::engine::Engine;
 use crate::srq::Srq;
@@ -45,6 +46,7 @@ impl Engine {
             return Err(Refusal::Busy("shared receive queue", number));
         };
         self.core.srqs.remove(number);
+        self.user.leave(Tenant::Pool(number));
         cq.into_iter().for_each(|cq| *self.core.reports.users(cq) -= 1);
         Ok(())
     }

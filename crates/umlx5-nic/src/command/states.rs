@@ -24,6 +24,7 @@ impl Engine {
         let (request, _) = parse::<QpIn>(input)?;
         let qpn = request.qpn();
         let old = self.find_qp(qpn.0)?.context;
+        self.check_queues_mapped(qpn)?;
         if old.state().command_to(state) != Some(request.command()) {
             return Err(Refusal::State(old.state()));
         }
@@ -31,6 +32,10 @@ impl Engine {
         let draining = request.command() == Command::RTS2SQD_QP;
         let context =
             changed(old, request).with_state(if draining { QpState::DRAINING } else { state });
+        // On Ethernet a GID is the only address, and silicon needs no flag to say so.
+        let routed = self.core.caps.general.ethernet() && context.path().remote_gid() != [0; 16];
+        let context =
+            context.with_path(context.path().with_global(routed || context.path().global()));
         self.check_settings(&context)?;
         let far = self.leads_far(&context);
         let moves =

@@ -5,6 +5,7 @@
 //! peer still acts on it.
 
 mod grant;
+mod query;
 mod table;
 mod translate;
 mod umr;

@@ -271,7 +271,8 @@ pub(super) fn allocate_page(context: &Context, call: &mut Call<'_>) -> Outcome {
         UAR_OBJ_ALLOC_PAGE_ID,
     ])?;
     let page = DoorbellPage::new(&context.device)?;
-    let handle = word(context.objects().pages.insert(page));
+    let handle = page.number();
+    context.objects().pages.insert(handle, page);
     call.set_handle(UAR_OBJ_ALLOC_HANDLE, handle);
     call.output(UAR_OBJ_ALLOC_MMAP_OFFSET, &0_u64);
     call.output(UAR_OBJ_ALLOC_MMAP_LENGTH, &word(PAGE_SIZE));
@@ -284,7 +285,7 @@ pub(super) fn destroy_page(context: &Context, call: &mut Call<'_>) -> Outcome {
     context
         .objects()
         .pages
-        .try_remove(handle as usize)
+        .remove(&handle)
         .map(drop)
         .ok_or(Failure::Handle("doorbell page", handle))
 }

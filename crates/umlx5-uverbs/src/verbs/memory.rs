@@ -187,5 +187,5 @@ pub(super) fn allocate_window(context: &Context, call: &mut Call<'_>) -> Outcome
 
 pub(super) fn destroy_indirect_key(context: &Context, handle: u32) -> Outcome {
     let key = context.objects().indirect_keys.try_remove(handle as usize);
-    Ok(key.ok_or(Failure::Handle("window or indirect key", handle))?.destroy()?)
+    Ok(key.ok_or(Failure::Handle("window", handle))?.destroy()?)
 }

@@ -6,7 +6,7 @@
 mod cq;
 mod device;
 mod device_memory;
-mod devx;
+pub(crate) mod devx;
 mod import;
 mod inherited;
 mod memory;
@@ -105,12 +105,6 @@ fn native(context: &Context, call: &mut Call<'_>) -> Outcome {
         (object::MR, method::ADVISE_MR) => memory::advise(context, call),
         (mlx5::object::UAR, mlx5::method::UAR_OBJ_ALLOC) => device::allocate_page(context, call),
         (mlx5::object::UAR, mlx5::method::UAR_OBJ_DESTROY) => device::destroy_page(context, call),
-        (mlx5::object::DEVX, mlx5::method::DEVX_OTHER) => devx::query(context, call),
-        (mlx5::object::DEVX_OBJ, mlx5::method::DEVX_OBJ_CREATE) => devx::create(context, call),
-        (mlx5::object::DEVX_OBJ, mlx5::method::DEVX_OBJ_DESTROY) => memory::destroy_indirect_key(
-            context,
-            call.handle(mlx5::attribute::DEVX_OBJ_DESTROY_HANDLE)?,
-        ),
         (object::DM, method::DM_ALLOC) => device_memory::allocate(context, call),
         (object::DM, method::DM_FREE) => device_memory::free(context, call),
         (object::DM, mlx5::method::DM_QUERY) => device_memory::query(context, call),
@@ -122,9 +116,10 @@ fn native(context: &Context, call: &mut Call<'_>) -> Outcome {
         (object::CQ, method::CQ_CREATE) => cq::create(context, call),
         (object::QP, method::QP_CREATE) => import::create_qp(context, call),
         (object::SRQ, method::SRQ_CREATE) => import::create_srq(context, call),
+        (mlx5::object::DEVX.., _) => devx::dispatch(context, call),
         // These have no classic form to fall back to.
         (object::MR, method::REG_DMABUF_MR)
-        | (object::FLOW_ACTION | object::DM | object::COUNTERS | mlx5::object::DEVX.., _) => {
+        | (object::FLOW_ACTION | object::DM | object::COUNTERS, _) => {
             Err(Failure::Unsupported("this method"))
         }
         _ => Err(Failure::UnknownMethod),
