@@ -151,11 +151,20 @@ pub fn run(command: &mut Command) -> Result<Outcome> {
 ///
 /// Both must succeed. Each is given `-p PORT` and the client also the address, which is the
 /// convention of perftest, the rdma-core examples and `ucx_perftest` alike.
-pub fn run_pair(mut server: Command, mut client: Command) -> Result<[Outcome; 2]> {
+pub fn run_pair(server: Command, client: Command) -> Result<[Outcome; 2]> {
+    run_pair_at("127.0.0.1", server, client)
+}
+
+/// As [`run_pair`], with the server's address.
+pub fn run_pair_at(
+    address: &str,
+    mut server: Command,
+    mut client: Command,
+) -> Result<[Outcome; 2]> {
     let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
     let server = Job::serve(server.args(["-p", &port.to_string()]), || is_listening(port))?;
 
-    finish_pair(server, Job::start(client.args(["-p", &port.to_string(), "127.0.0.1"]))?)
+    finish_pair(server, Job::start(client.args(["-p", &port.to_string(), address]))?)
 }
 
 /// Waits for a server and its client, which must both succeed.

@@ -21,6 +21,7 @@ pub(crate) const TO_TEST: &[&str] = &[
     "openmpi-bin",
     "rdmacm-utils",
     "sg3-utils",
+    "tshark",
     "ucx-utils",
     "valgrind",
 ];

@@ -1,4 +1,7 @@
 //! Completion queues, and the events that they raise.
+//!
+//! A program that arms a CQ itself only stores to the doorbell record, which nothing traps. So the card
+//! marks each request there that it has taken, and a slow sweep finds the CQs that need watching.
 
 use std::collections::HashMap;
 use std::sync::atomic::{Ordering, fence};
@@ -9,6 +12,9 @@ use umlx5_hw::cq::{CONSUMER_RECORD, COUNTER_MASK, CqContext, Cqe, CqeKind};
 use umlx5_hw::user::ArmRecord;
 use umlx5_hw::{Cqn, Dma, Event};
 use zerocopy::IntoBytes;
+
+/// How many CQs that are not watched one sweep looks at.
+const PER_SWEEP: usize = 512;
 
 /// Where a CQ is kept. Unlike its number, it is reused at once.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,6 +32,8 @@ struct Cq {
     context: CqContext,
     /// Software arms it through its doorbell record, and says nothing.
     watched: bool,
+    /// It is the driver's, whose memory stays, and whose requests are usually announced.
+    announces: bool,
     ring: Dma,
     record: Dma,
     size: u32,
@@ -70,10 +78,10 @@ impl Cq {
         self.produced = self.produced.wrapping_add(1);
     }
 
-    /// What software has written to arm a watched CQ, since this was last called.
+    /// What software has written to arm it, since this was last called.
     fn take_request(&self) -> Option<ArmRecord> {
         let taken = u32::from_be_bytes(zerocopy::transmute!(ArmRecord::new().with_taken(true)));
-        let word = (self.watched && self.record.acquire(ArmRecord::OFFSET) & taken == 0)
+        let word = (self.record.acquire(ArmRecord::OFFSET) & taken == 0)
             .then(|| self.record.set_bits(ArmRecord::OFFSET, taken))?;
         Some(zerocopy::transmute!(word.to_be_bytes()))
     }
@@ -109,6 +117,7 @@ pub(crate) struct Reports {
     cqs: Slab<Cq>,
     slots: HashMap<Cqn, CqSlot>,
     watched: Vec<CqSlot>,
+    swept: usize,
     /// Numbers go round, so that a late event cannot be taken for a new CQ's.
     last_number: u32,
     pub(crate) events: Vec<Event>,
@@ -135,6 +144,7 @@ impl Reports {
             number,
             context: *context,
             watched: false,
+            announces: true,
             ring,
             record,
             size: 1 << context.log_size(),
@@ -151,6 +161,7 @@ impl Reports {
             overrun: false,
             users: 0,
         });
+        self.cqs[slot].take_request();
         self.slots.insert(number, CqSlot(slot));
         number
     }
@@ -171,8 +182,8 @@ impl Reports {
 
     /// Has the card look in the CQ's doorbell record for requests to arm it.
     pub(crate) fn watch(&mut self, slot: CqSlot) {
-        self.cqs[slot.0].watched = true;
-        self.cqs[slot.0].take_request();
+        let cq = &mut self.cqs[slot.0];
+        (cq.watched, cq.announces) = (true, false);
         self.watched.push(slot);
     }
 
@@ -188,13 +199,25 @@ impl Reports {
         // Software arms and then polls, so one side or the other must see what the other wrote.
         fence(Ordering::SeqCst);
         if let Some(request) = self.cqs[slot.0].take_request() {
-            self.arm(self.cqs[slot.0].number, request.solicited_only());
+            self.obey(slot, request.solicited_only());
         }
     }
 
     /// Finds the requests that came after the completion that they ask about.
     pub(crate) fn sweep(&mut self) {
         (0..self.watched.len()).for_each(|place| self.look_for_request(self.watched[place]));
+        for _ in 0..self.cqs.capacity().min(PER_SWEEP) {
+            self.swept = (self.swept + 1) % self.cqs.capacity();
+            let Some(cq) = self.cqs.get_mut(self.swept).filter(|cq| cq.announces && !cq.watched)
+            else {
+                continue;
+            };
+            if let Some(request) = cq.take_request() {
+                cq.watched = true;
+                self.watched.push(CqSlot(self.swept));
+                self.obey(CqSlot(self.swept), request.solicited_only());
+            }
+        }
     }
 
     pub(crate) fn context(&self, slot: CqSlot) -> CqContext {
@@ -260,8 +283,21 @@ impl Reports {
         self.cqs[slot.0].read_consumer() == 0
     }
 
+    /// Takes a request for an event that software announces.
     pub(crate) fn arm(&mut self, number: Cqn, solicited_only: bool) {
         let Some(slot) = self.find(number) else { return };
+        let cq = &self.cqs[slot.0];
+        // A sweep may have come between the store and the announcement.
+        let is_obeyed = cq.announces && cq.take_request().is_none() && cq.watched;
+        if cq.announces && cq.watched {
+            self.stop_watching(number);
+        }
+        if !is_obeyed {
+            self.obey(slot, solicited_only);
+        }
+    }
+
+    fn obey(&mut self, slot: CqSlot, solicited_only: bool) {
         let cq = &mut self.cqs[slot.0];
         cq.arming = cq.arming.max(if solicited_only { Arming::Solicited } else { Arming::Any });
         let fresh = cq.read_consumer().min(cq.produced.wrapping_sub(cq.notified));

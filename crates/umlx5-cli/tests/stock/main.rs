@@ -7,6 +7,7 @@
 //! - `guests` runs the programs in `programs/` under sanitizers, Valgrind and gdb.
 //! - `middleware` runs UCX and Open MPI.
 //! - `programs` runs the distribution's RDMA programs.
+//! - `roce` runs programs and cases on two fabrics that only UDP joins.
 //! - `rust_api` connects the Rust API to one of them.
 //! - `connections` covers librdmacm.
 //! - `srp` serves a disk, and has qemu, fio and libnbd use it.
@@ -47,6 +48,7 @@ mod faults;
 mod guests;
 mod middleware;
 mod programs;
+mod roce;
 mod run;
 mod rust_api;
 mod sandbox;

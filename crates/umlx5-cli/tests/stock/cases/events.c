@@ -1,6 +1,8 @@
 /* Completion channels and asynchronous events. */
 #include "verbs.h"
 
+#include <infiniband/mlx5dv.h>
+
 static int cq_context;
 
 static struct endpoint *connected_with_channel(void)
@@ -51,6 +53,24 @@ CASE(armed_queue_wakes_a_sleeper)
         CHECK(poll_once(e, &wc));
         CHECK_EQ(wc.status, IBV_WC_SUCCESS);
     }
+}
+
+/* As UCX does it: a store to the doorbell record, and no call. */
+CASE(program_arms_its_own_queue)
+{
+    enum { ARM_REQUEST = 1 };
+    struct endpoint *e = connected_with_channel();
+    struct mlx5dv_cq cq = {0};
+    struct mlx5dv_obj objects = {.cq = {e->cq, &cq}};
+    CHECK_EQ(mlx5dv_init_obj(&objects, MLX5DV_OBJ_CQ), 0);
+    for (unsigned round = 0; round < 20; round++) {
+        note("round %u", round);
+        __atomic_store_n(&cq.dbrec[ARM_REQUEST], htobe32((round & 3) << 28 | round), __ATOMIC_RELEASE);
+        send_one(e, 0);
+        take_event(e);
+        expect_success(e);
+    }
+    expect_no_event(e);
 }
 
 CASE(one_event_for_each_arming)

@@ -44,7 +44,9 @@ struct endpoint *create_endpoint(struct options options)
     e->qp = ibv_create_qp_ex(options.pd->context, &attr);
     CHECK(e->qp);
     /* Just short of 2^24, so that every case also wraps the sequence number. */
-    e->address = (struct address){port_attributes().lid, e->qp->qp_num, 0xfffff0 + parent};
+    e->address = (struct address){port_attributes().lid, e->qp->qp_num, .psn = 0xfffff0 + parent};
+    if (!e->address.lid)
+        CHECK_EQ(ibv_query_gid(options.pd->context, PORT, 0, &e->address.gid), 0);
     return e;
 }
 
@@ -64,7 +66,10 @@ int attributes_for(const struct endpoint *e, enum ibv_qp_state state, struct ibv
         .port_num = PORT,
         .qkey = QKEY,
         .qp_access_flags = e->options.access,
-        .ah_attr = {.dlid = e->peer.lid, .port_num = PORT},
+        .ah_attr = {.dlid = e->peer.lid,
+                    .is_global = !e->address.lid,
+                    .grh = {.dgid = e->peer.gid, .hop_limit = !e->address.lid},
+                    .port_num = PORT},
         .path_mtu = IBV_MTU_2048,
         .dest_qp_num = e->peer.qpn,
         .rq_psn = e->peer.psn,

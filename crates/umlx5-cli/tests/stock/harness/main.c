@@ -2,7 +2,9 @@
  *
  *     cases --list
  *     cases NAME
- *     cases NAME SOCKET    a replacement peer, started by `replace_peer`
+ *     cases NAME SOCKET    a peer that has started afresh
+ *
+ * If PEER_WRAPPER is set, the peer is started by the shell under that command, as on another host.
  */
 #include "verbs.h"
 
@@ -102,17 +104,22 @@ static void fork_peer(void)
         CHECK(!prctl(PR_SET_PDEATHSIG, SIGKILL));
 }
 
+static void start_afresh(void)
+{
+    char socket[16];
+    snprintf(socket, sizeof socket, "%d", peer_socket);
+    const char *self = realpath("/proc/self/exe", NULL);
+    execl("/bin/sh", "sh", "-c", "exec $PEER_WRAPPER \"$@\"", "sh", self, chosen->name, socket, NULL);
+    fail(HERE, "cannot start another peer: %s", strerror(errno));
+}
+
 void replace_peer(void)
 {
     CHECK_EQ(wait_for_child(0), W_EXITCODE(0, SIGKILL));
     close(peer_socket);
     fork_peer();
-    if (parent)
-        return;
-    char socket[16];
-    snprintf(socket, sizeof socket, "%d", peer_socket);
-    execl("/proc/self/exe", "cases", chosen->name, socket, NULL);
-    fail(HERE, "cannot start another peer: %s", strerror(errno));
+    if (!parent)
+        start_afresh();
 }
 
 static void start_peer(void)
@@ -125,6 +132,8 @@ static void start_peer(void)
     };
     CHECK(!sigaction(SIGCHLD, &action, NULL));
     fork_peer();
+    if (!parent && getenv("PEER_WRAPPER"))
+        start_afresh();
 }
 
 int main(int argc, char **argv)

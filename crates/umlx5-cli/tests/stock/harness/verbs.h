@@ -67,6 +67,8 @@ struct options {
 
 struct address {
     uint32_t lid, qpn, psn;
+    /* It counts only on Ethernet, where the LID is zero. */
+    union ibv_gid gid;
 };
 
 struct endpoint {

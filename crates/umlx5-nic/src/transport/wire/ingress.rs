@@ -13,7 +13,7 @@ use zerocopy::IntoBytes;
 use super::super::datagram::GLOBAL;
 use super::super::packet::{Packet, RELAYED};
 use super::super::replies::Sent;
-use crate::engine::Engine;
+use crate::engine::{Engine, Runner};
 use crate::memory::{Piece, Pieces, payload_of};
 use crate::roce::Received;
 
@@ -30,7 +30,7 @@ pub(super) struct Inbox {
 
 impl Engine {
     /// Returns how many packets it dealt with.
-    pub(super) fn receive_from_wire(&mut self) -> usize {
+    pub(super) fn receive_from_wire(&mut self, runner: Runner) -> usize {
         let Some(wire) = &mut self.core.wire else { return 0 };
         let (mut inbox, mut count) = (std::mem::take(&mut wire.inbox), 0);
         inbox.bytes.resize(1 << 16, 0);
@@ -44,7 +44,9 @@ impl Engine {
                 (inbox.received, inbox.taken) = (received, 0);
             }
             // A program that waits for this completion should not wait for one more system call.
-            if !self.empty_inbox(&mut inbox, &mut count) || self.core.reports.completed {
+            if !self.empty_inbox(&mut inbox, &mut count)
+                || runner == Runner::Poller && self.core.reports.completed
+            {
                 break;
             }
         }

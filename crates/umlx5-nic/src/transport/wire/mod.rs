@@ -144,7 +144,7 @@ impl Engine {
     #[inline(never)]
     pub(crate) fn pass_wire(&mut self, runner: Runner) -> usize {
         self.flush_wire();
-        let moved = self.receive_from_wire() + self.answer_reads();
+        let moved = self.receive_from_wire(runner) + self.answer_reads();
         // A program that is about to answer takes the acknowledgement along, which saves a system call.
         self.send_acknowledgements(runner == Runner::Poller && self.core.reports.completed);
         if let Some(wire) = &mut self.core.wire {
