@@ -33,6 +33,8 @@ CASE(idle_cpu)
 static void move_and_check(enum ibv_wr_opcode op, size_t window)
 {
     size_t length = wanted_length(), messages = length < 64 * KIB ? 1024 : 64 * MIB / length;
+    if (getenv("MESSAGES"))
+        messages = atoi(getenv("MESSAGES"));
     /* perftest's latency tests put small writes and sends inline. */
     bool inlined = window == 1 && op != READ && length <= 200;
     struct endpoint *e = connected(.depth = messages, .max_inline = inlined ? length : 0);

@@ -3,6 +3,8 @@
 
 #include <fcntl.h>
 #include <infiniband/verbs.h>
+#include <netinet/in.h>
+#include <netinet/udp.h>
 #include <pthread.h>
 #include <signal.h>
 #include <spawn.h>
@@ -94,6 +96,36 @@ static void lock(void)
     report_time_of(lock_and_unlock);
 }
 
+/* Both ends go through a buffer of LENGTH bytes. What the receiver has no room for is lost. */
+static void udp_stream(void)
+{
+    enum { PACKET = 4096, BATCH = 15 * PACKET };
+    length = wanted_length();
+    char *bytes = small_pages(length + 65536);
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    int in = socket(AF_INET, SOCK_DGRAM, 0), out = socket(AF_INET, SOCK_DGRAM, 0);
+    MUST(!setsockopt(in, SOL_SOCKET, SO_RCVBUF, &(int){4 << 20}, sizeof(int)));
+    MUST(!setsockopt(in, SOL_UDP, UDP_GRO, &(int){1}, sizeof(int)));
+    MUST(!setsockopt(out, SOL_UDP, UDP_SEGMENT, &(int){PACKET}, sizeof(int)));
+    MUST(!bind(in, (void *)&address, sizeof address));
+    MUST(!getsockname(in, (void *)&address, &(socklen_t){sizeof address}));
+    MUST((target = fork()) >= 0);
+    if (!target) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        for (size_t sent = 0;; sent += BATCH)
+            sendto(out, bytes + sent % length, BATCH, 0, (void *)&address, sizeof address);
+    }
+    MUST(recv(in, bytes, 65536, 0) > 0);
+    size_t received = 0;
+    double start = seconds_on(CLOCK_MONOTONIC), elapsed;
+    while ((elapsed = seconds_on(CLOCK_MONOTONIC) - start) < 0.3) {
+        ssize_t more = recv(in, bytes + received % length, 65536, MSG_DONTWAIT);
+        received += more > 0 ? more : 0;
+    }
+    kill(target, SIGKILL);
+    report(elapsed * length / received);
+}
+
 static void open_device(void)
 {
     struct ibv_device **devices = ibv_get_device_list(NULL);
@@ -172,6 +204,7 @@ int main(int argc, char **argv)
         {"crossing", crossing},
         {"process_vm_writev", vm_write},
         {"mlock", lock},
+        {"udp_stream", udp_stream},
         {"open_time", open_time},
         {"open_memory", open_memory},
         {"unused_threads", unused_threads},

@@ -1,5 +1,6 @@
 //! What the tasks and the integration tests share: building, confining and running programs.
 
+pub mod capture;
 pub mod cc;
 pub mod confine;
 pub mod job;

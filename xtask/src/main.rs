@@ -2,6 +2,7 @@
 
 mod bench;
 mod conformance;
+mod interop;
 mod perftest;
 mod setup;
 mod umlx5;
@@ -28,6 +29,8 @@ enum Task {
     },
     /// Run the test suite of rdma-core under umlx5, and compare with the expected results
     Conformance(conformance::Options),
+    /// Test against Soft-RoCE and SRP of a stock Linux kernel, in an emulated guest. It needs root
+    Interop,
     /// Measure umlx5 beside its peers
     Bench(bench::Options),
 }
@@ -37,6 +40,7 @@ fn main() -> ExitCode {
         Task::Demo => demo(),
         Task::Test { arguments } => test(&arguments),
         Task::Conformance(options) => conformance::run(&options),
+        Task::Interop => interop::run(),
         Task::Bench(options) => bench::run(&options),
     };
     if let Err(error) = &result {

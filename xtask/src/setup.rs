@@ -66,9 +66,13 @@ fn is_installed(package: &str) -> bool {
         .is_ok_and(|query| String::from_utf8_lossy(&query.stdout).lines().any(|s| s == "installed"))
 }
 
+/// Runs its arguments as root. They may start with variables, as for `env`.
+pub(crate) fn as_root() -> Command {
+    Command::new(if rustix::process::geteuid().is_root() { "env" } else { "sudo" })
+}
+
 fn apt_get() -> Command {
-    let mut command =
-        Command::new(if rustix::process::geteuid().is_root() { "env" } else { "sudo" });
+    let mut command = as_root();
     command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]);
     command
 }

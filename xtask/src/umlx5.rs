@@ -1,7 +1,7 @@
 //! A release build of `umlx5`, and a fabric of its own to run programs on.
 
 use std::ffi::OsStr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
@@ -21,6 +21,18 @@ impl Umlx5 {
         let scratch = TempDir::with_prefix_in("umlx5-xtask-", "/dev/shm")
             .or_else(|_| TempDir::with_prefix("umlx5-xtask-"))?;
         Ok(Self { executable: setup::target_folder().join("release/umlx5"), scratch })
+    }
+
+    pub(crate) fn executable(&self) -> &Path {
+        &self.executable
+    }
+
+    /// `umlx5 run --`, on a fabric of its own with RoCEv2 at `address`.
+    pub(crate) fn on_ethernet(&self, address: &str) -> Command {
+        let mut command = Command::new(&self.executable);
+        command.args(["run", "--roce", address, "--fabric"]).arg(self.scratch.path().join(address));
+        command.arg("--");
+        command
     }
 
     pub(crate) fn fabric(&self) -> PathBuf {

@@ -67,7 +67,8 @@ impl DeviceOptions {
 
     /// The first card of that fabric, through the Rust API.
     pub(crate) fn open_device(&self) -> Result<umlx5::Device> {
-        umlx5::Device::options().fabric(self.open_fabric()?.path()).open().map_err(one_line)
+        let options = umlx5::Device::options().fabric(self.open_fabric()?.path());
+        self.pcap.iter().fold(options, umlx5::DeviceOptions::pcap).open().map_err(one_line)
     }
 
     fn settings(&self) -> Result<Settings> {

@@ -123,6 +123,12 @@ impl Commons {
     }
 }
 
+impl Drop for Commons {
+    fn drop(&mut self) {
+        self.rosters.lists.iter().for_each(|list| list.remove(self.slot));
+    }
+}
+
 impl Member {
     /// The living members on a roster. `known` spares looking up one that the caller has in a slot.
     pub fn enrolled(

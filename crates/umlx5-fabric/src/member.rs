@@ -105,9 +105,10 @@ impl Shared for Desk {}
 /// This open device's place in a fabric.
 pub struct Member {
     pub(crate) fabric: Fabric,
+    /// It goes first, while the slot is still this member's.
+    commons: Commons,
     pub(crate) desk: Lease<Desk>,
     id: MemberId,
-    commons: Commons,
     /// The bytes that this member's links have grown by.
     pub(crate) grown: AtomicUsize,
 }

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::JoinHandle;
@@ -205,6 +206,13 @@ impl Card {
             }
         }
         self.shared.run(|engine| engine.inject(plan, Instant::now()));
+    }
+
+    /// Records packets in `file` from now on, after [`crate::start_capture`].
+    pub fn record_in(&self, file: &Path) -> std::io::Result<()> {
+        let capture = Capture::open(file)?;
+        self.shared.run(|engine| engine.core.capture = Some(capture));
+        Ok(())
     }
 
     /// The descriptors that the card keeps open.

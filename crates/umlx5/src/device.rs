@@ -102,6 +102,8 @@ pub struct Traffic {
     pub received_packets: u64,
     /// The bytes of their payloads.
     pub received_bytes: u64,
+    /// The packets from other hosts that were damaged or unexpected.
+    pub dropped_packets: u64,
 }
 
 impl Device {

@@ -26,6 +26,7 @@ pub struct DeviceOptions {
     capabilities: Vec<(String, u32)>,
     devices: Option<u8>,
     roce: Option<IpAddr>,
+    capture: Option<PathBuf>,
     device: u8,
     profile: Option<Profile>,
 }
@@ -59,6 +60,12 @@ impl DeviceOptions {
     /// there. RoCEv2 has no authentication: any host that reaches the address can ask to connect.
     pub fn roce(self, address: IpAddr) -> Self {
         Self { roce: Some(address), ..self }
+    }
+
+    /// Records the device's packets in `file`, for Wireshark. It starts the file afresh, unless another
+    /// device is recording there.
+    pub fn pcap(self, file: impl Into<PathBuf>) -> Self {
+        Self { capture: Some(file.into()), ..self }
     }
 
     /// Picks which of the fabric's cards to open: 1 is `mlx5_1`. The default is 0.
@@ -97,7 +104,12 @@ impl DeviceOptions {
             Some(Ok(existing)) => existing,
             _ => Fabric::open(directory.as_deref(), &choice.settings())?,
         };
-        Ok(SoftDevice::open(&fabric, self.device, profile)?)
+        let soft = SoftDevice::open(&fabric, self.device, profile)?;
+        if let Some(file) = &self.capture {
+            let started = umlx5_nic::start_capture(file).and_then(|()| soft.card.record_in(file));
+            started.map_err(|cause| format!("cannot record in {}: {cause}", file.display()))?;
+        }
+        Ok(soft)
     }
 }
 
@@ -124,9 +136,9 @@ impl Sharer {
 
     pub(crate) fn traffic(&self) -> Result<Traffic> {
         let counts = self.0.fabric().counts(self.0.member().device());
-        let Counts { sent_packets, sent_bytes, received_packets, received_bytes, .. } =
+        let Counts { sent_packets, sent_bytes, received_packets, received_bytes, dropped_packets } =
             counts.map_err(|cause| Error::Counters(cause.into()))?;
-        Ok(Traffic { sent_packets, sent_bytes, received_packets, received_bytes })
+        Ok(Traffic { sent_packets, sent_bytes, received_packets, received_bytes, dropped_packets })
     }
 
     pub(crate) fn clock(&self) -> Duration {

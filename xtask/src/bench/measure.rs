@@ -1,5 +1,6 @@
 //! Takes one figure from one contender. Every speed comes back as seconds for one operation.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fmt, fs};
@@ -7,6 +8,7 @@ use std::{env, fmt, fs};
 use anyhow::{Context, Result};
 use xtask::{cc, confine, job};
 
+use super::roce_rows::Guest;
 use super::srp_rows::{self, Storage};
 use crate::umlx5::Umlx5;
 use crate::{perftest, setup};
@@ -23,12 +25,14 @@ pub(super) enum Mode {
     Plain,
     Datagrams,
     Events,
+    /// Between two fabrics.
+    Roce,
 }
 
 impl Mode {
     fn options(self) -> &'static str {
         match self {
-            Self::Plain => "",
+            Self::Plain | Self::Roce => "",
             Self::Datagrams => " -c UD",
             Self::Events => " -e",
         }
@@ -77,6 +81,12 @@ pub(super) enum Measure {
         length: u32,
         threads: u32,
     },
+    /// One of `roce_rows`' programs, on umlx5 or on Soft-RoCE.
+    InGuest {
+        who: &'static str,
+        program: &'static str,
+        length: u32,
+    },
     Disk {
         storage: Storage,
         length: u32,
@@ -86,6 +96,11 @@ pub(super) enum Measure {
 impl fmt::Display for Measure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (name, length, remark) = match *self {
+            Self::Perftest { program, mode: Mode::Roce, length, .. } => {
+                (program, Some(length), ", RoCEv2")
+            }
+            Self::InGuest { who: "rxe", program, .. } => (program, None, ", Soft-RoCE"),
+            Self::InGuest { program, length, .. } => (program, Some(length), ", guest"),
             Self::Perftest { program, mode, length, process_vm, .. } => (
                 program,
                 Some(length),
@@ -128,6 +143,18 @@ pub(super) struct Contenders {
     ucx: PathBuf,
     host_probes: PathBuf,
     device_probes: PathBuf,
+    guest: Guest,
+}
+
+/// Where the server and the client are, with RoCEv2.
+const ADDRESSES: [&str; 2] = ["127.0.47.1", "127.0.47.2"];
+
+pub(crate) fn compile_device_probes(output: &Path) -> Result<()> {
+    let sources = xtask::workspace().join("xtask/probes");
+    cc::compile_connection_cases(
+        &["device.c", "connections.c"].map(|name| sources.join(name)),
+        output,
+    )
 }
 
 impl Contenders {
@@ -143,12 +170,17 @@ impl Contenders {
         fs::create_dir_all(&built)?;
         let (host_probes, device_probes) = (built.join("host"), built.join("device"));
         cc::compile(&[sources.join("host.c")], &host_probes)?;
-        let cases = ["device.c", "connections.c"].map(|name| sources.join(name));
-        cc::compile_connection_cases(&cases, &device_probes)?;
+        compile_device_probes(&device_probes)?;
         let api_probes = "build --release --package xtask --example api-probe";
         setup::run_visibly(setup::cargo().args(api_probes.split(' ')))?;
         let ucx = conda_ucx.map(|prefix| prefix.join("bin")).unwrap_or_default();
-        Ok(Self { umlx5: Umlx5::build()?, ucx, host_probes, device_probes })
+        Ok(Self {
+            umlx5: Umlx5::build()?,
+            ucx,
+            host_probes,
+            device_probes,
+            guest: Guest::default(),
+        })
     }
 
     pub(super) fn ucx_version(&self) -> Result<String> {
@@ -165,13 +197,13 @@ impl Contenders {
     pub(super) fn take(&self, measure: &Measure) -> Result<f64> {
         match *measure {
             Measure::Perftest { program, mode, length, iterations, process_vm } => {
-                let side = || {
-                    let mut command = self.confined(program.as_ref(), process_vm);
+                let [server, client] = ADDRESSES.map(|address| {
+                    let mut command = self.confined(program.as_ref(), mode, address, process_vm);
                     command.args(perftest::arguments(program, length, iterations));
                     command.args(mode.options().split_whitespace());
                     command
-                };
-                let [_, client] = job::run_pair(side(), side())?;
+                });
+                let [_, client] = job::run_pair(server, client)?;
                 perftest::seconds_each(program, &client.stdout)
             }
             Measure::Ucx { test, length, iterations, setup } => {
@@ -196,6 +228,7 @@ impl Contenders {
                 command.env("THREADS", threads.to_string());
                 probe(command, name, Some(length))
             }
+            Measure::InGuest { who, program, .. } => self.guest.take(&self.umlx5, who, program),
             Measure::Disk { storage, length } => srp_rows::take(&self.umlx5, storage, length),
         }
     }
@@ -204,7 +237,13 @@ impl Contenders {
     pub(super) fn verify(&self, measure: &Measure) -> Result<()> {
         if let Measure::Perftest { program, mode, length, process_vm, .. } = *measure {
             let kind = if matches!(mode, Mode::Datagrams) { "_ud" } else { "" };
-            let mut command = self.confined(&self.device_probes, process_vm);
+            let mut command = self.confined(&self.device_probes, mode, ADDRESSES[0], process_vm);
+            if matches!(mode, Mode::Roce) {
+                let peer = self.umlx5.on_ethernet(ADDRESSES[1]);
+                let words: Vec<_> =
+                    [peer.get_program()].into_iter().chain(peer.get_args()).collect();
+                command.env("PEER_WRAPPER", words.join(OsStr::new(" ")));
+            }
             job::run(
                 command.arg(format!("like_{program}{kind}")).env("LENGTH", length.to_string()),
             )?;
@@ -212,8 +251,18 @@ impl Contenders {
         Ok(())
     }
 
-    fn confined(&self, program: &Path, process_vm: ProcessVm) -> Command {
+    fn confined(
+        &self,
+        program: &Path,
+        mode: Mode,
+        address: &str,
+        process_vm: ProcessVm,
+    ) -> Command {
         let mut command = self.umlx5.command(program);
+        if matches!(mode, Mode::Roce) {
+            command = self.umlx5.on_ethernet(address);
+            command.arg(program);
+        }
         if process_vm == ProcessVm::Denied {
             confine::deny_process_vm(&mut command);
         }

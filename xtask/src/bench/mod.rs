@@ -3,6 +3,7 @@
 mod api_rows;
 mod measure;
 mod report;
+mod roce_rows;
 mod rows;
 mod srp_rows;
 mod verbs_rows;
@@ -12,6 +13,7 @@ use std::num::NonZeroU32;
 use anyhow::{Result, ensure};
 
 use self::measure::Contenders;
+pub(crate) use self::measure::compile_device_probes;
 use self::report::Runs;
 use self::rows::Row;
 
@@ -29,6 +31,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     rows.extend(verbs_rows::all());
     rows.extend(api_rows::all());
     rows.extend(srp_rows::all());
+    rows.extend(roce_rows::all());
     if let Some(filter) = &options.filter {
         rows.retain(|row| {
             row.peer.iter().chain([&row.ours]).any(|m| m.to_string().contains(filter))

@@ -35,6 +35,9 @@ pub(super) struct Runs {
 impl Unit {
     fn show(self, figure: f64) -> String {
         match self {
+            Self::Bandwidth { length } if f64::from(length) / figure < 1e9 => {
+                format!("{:.2} GB/s", f64::from(length) / figure / 1e9)
+            }
             Self::Bandwidth { length } => format!("{:.1} GB/s", f64::from(length) / figure / 1e9),
             Self::MessageRate => format!("{:.1} M/s", 1e-6 / figure),
             Self::Iops => format!("{:.0} k/s", 1e-3 / figure),
@@ -141,6 +144,9 @@ commands_*     firmware commands in a million registrations; those that the cach
 srp            random reads of a cached file at depth 32: through the Rust API, or by fio through the
                NBD export. nbdkit is read by fio, and tgt by iscsi-perf. Our bytes are checked, untimed
 srp memory     the peak resident memory of the target and the export, on a sparse disk of 1 TiB
+RoCEv2         between two fabrics, so that packets cross UDP on loopback
+udp_stream     a bare stream with segmentation and receive offload, in packets of 4 KiB
+guest          both ends inside one emulated guest, where Soft-RoCE has an MTU of 4096
 open_*         listing and opening the device: the time, and the growth in resident memory
 idle_cpu       the share of a core taken by a process with a connected, silent queue pair
 unused_*       in a process that never opens the device: extra threads; a round of malloc, mmap,

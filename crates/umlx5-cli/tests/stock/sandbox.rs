@@ -94,7 +94,7 @@ impl Sandbox {
     /// Brings `program` here, where the unprivileged user can run it.
     pub(crate) fn import(&self, program: &Path) -> Result<PathBuf> {
         let copy = self.path(program.file_name().context("a program has a name")?);
-        if fs::hard_link(program, &copy).is_err() {
+        if !copy.exists() && fs::hard_link(program, &copy).is_err() {
             // Were we to write it, another test's fork could hold it open and make it unrunnable.
             job::run(Command::new("cp").arg(program).arg(&copy))?;
         }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use rustix::io::Errno;
 
 use super::device;
-use crate::abi::uverbs::{AsyncEvent, EXTENDED, command, method, object};
+use crate::abi::uverbs::{AsyncEvent, EXTENDED, attribute, command, method, object};
 use crate::call::Call;
 use crate::context::Context;
 use crate::device_file;
@@ -19,6 +19,8 @@ use crate::process::{self, Open};
 
 pub(super) fn can_answer(call: &Call<'_>, tunnelled: Option<u32>) -> bool {
     match tunnelled {
+        // The library tries a query with no room for the answer, before it has opened anything.
+        Some(_) if call.room(attribute::CORE_OUT) == 0 => false,
         Some(number) => matches!(number & !EXTENDED, command::QUERY_DEVICE | command::QUERY_PORT),
         None => {
             matches!((call.object, call.method), (object::DM, method::DM_ALLOC | method::DM_FREE))
