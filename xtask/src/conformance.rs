@@ -1,9 +1,10 @@
 //! `cargo xtask conformance`: rdma-core's own tests, held to a list of expected results.
 //!
 //! There is a list for each major version of the suite. A line has a test, its result and, unless that
-//! is `pass`, our reason. The result `host` stands for a pass or a skip, as the machine decides.
+//! is `pass`, our reason. The result `host` stands for a pass or a skip, as the machine decides. A second
+//! list has the lines that differ on Ethernet.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -30,6 +31,15 @@ pub(crate) struct Options {
     /// Write the results to the list, keeping its reasons
     #[arg(long)]
     update: bool,
+    /// Run on only this link layer
+    #[arg(long)]
+    link: Option<Link>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+enum Link {
+    Infiniband,
+    Ethernet,
 }
 
 /// A result, with our reason for it in a list, or with what the test said in a run.
@@ -47,25 +57,37 @@ impl Entry {
     }
 }
 
-pub(crate) fn run(Options { filter, update }: &Options) -> Result<()> {
+pub(crate) fn run(options: &Options) -> Result<()> {
     setup::install_packages(&[setup::TO_RUN, PACKAGES].concat())?;
-    let path = list_path()?;
-    let mut list = match fs::read_to_string(&path) {
-        Err(_) if *update && !path.exists() => Results::new(),
-        text => text.map_err(Into::into).and_then(|text| parse(&text)).with_context(|| {
-            format!("cannot read {}; --update makes one for a new version", path.display())
-        })?,
-    };
-    let found = run_suite(filter)?;
-    let count = |result| found.values().filter(|entry| entry.result == result).count();
-    println!("{} passed, {} skipped, {} failed", count("pass"), count("skip"), count("fail"));
-    if *update {
-        merge(&mut list, &found, filter);
-        fs::write(&path, render(&list))?;
+    let (mut base, mut passed, mut wrong) = (Results::new(), BTreeSet::new(), 0);
+    for link in [Link::Infiniband, Link::Ethernet] {
+        let (path, mut list) = (list_path(link)?, base.clone());
+        if !options.update || path.exists() {
+            let text = fs::read_to_string(&path).map_err(Into::into);
+            list.extend(text.and_then(|text| parse(&text)).with_context(|| {
+                format!("cannot read {}; --update makes one for a new version", path.display())
+            })?);
+        }
+        if options.link.is_none_or(|only| only == link) {
+            let found = run_suite(link, &options.filter)?;
+            let with = |result| found.iter().filter(move |(_, entry)| entry.result == result);
+            let [passes, skips, failures] = ["pass", "skip", "fail"].map(|it| with(it).count());
+            println!("{link:?}: {passes} passed, {skips} skipped, {failures} failed");
+            passed.extend(with("pass").map(|(name, _)| name.clone()));
+            if options.update {
+                merge(&mut list, &found, &options.filter);
+                let mut own = list.clone();
+                own.retain(|name, entry| base.get(name) != Some(entry));
+                fs::write(&path, render(&own))?;
+            }
+            let differences = differences(&list, &found, &options.filter);
+            differences.iter().for_each(|difference| println!("{link:?}: {difference}"));
+            wrong += differences.len();
+        }
+        base = list;
     }
-    let differences = differences(&list, &found, filter);
-    differences.iter().for_each(|difference| println!("{difference}"));
-    ensure!(differences.is_empty(), "{} tests are not as in {}", differences.len(), path.display());
+    println!("{} passed on at least one link layer", passed.len());
+    ensure!(wrong == 0, "{wrong} results are not as listed in {}", our_folder().display());
     Ok(())
 }
 
@@ -73,14 +95,15 @@ fn our_folder() -> PathBuf {
     xtask::workspace().join("xtask/conformance")
 }
 
-fn list_path() -> Result<PathBuf> {
+fn list_path(link: Link) -> Result<PathBuf> {
     let query = ["--show", "--showformat=${Version}", PACKAGES[0]];
     let version = job::run(Command::new("dpkg-query").args(query))?.stdout;
     let major = version.split('.').next().unwrap_or_default();
-    Ok(our_folder().join(format!("rdma-core-{major}.tsv")))
+    let suffix = if link == Link::Ethernet { "-ethernet" } else { "" };
+    Ok(our_folder().join(format!("rdma-core-{major}{suffix}.tsv")))
 }
 
-fn run_suite(filter: &str) -> Result<Results> {
+fn run_suite(link: Link, filter: &str) -> Result<Results> {
     ensure!(
         Path::new(SUITE).join("run_tests.py").exists(),
         "the suite is not in {SUITE}; if dpkg is set to leave out documentation, undo that and \
@@ -94,6 +117,11 @@ fn run_suite(filter: &str) -> Result<Results> {
 
     let umlx5 = Umlx5::build()?;
     let mut runner = umlx5.command(PYTHON);
+    if link == Link::Ethernet {
+        // The suite takes the first address of the port's network interface.
+        runner = umlx5.on_ethernet("127.0.0.1");
+        runner.arg(PYTHON);
+    }
     runner.arg(our_folder().join("runner.py")).arg(&suite).arg(filter).current_dir(&scratch);
     let output = runner.stderr(Stdio::inherit()).output()?;
     ensure!(output.status.success(), "the runner failed ({})", output.status);
