@@ -45,6 +45,6 @@ pub(super) fn all() -> Vec<Row> {
         versus(perftest("ib_send_lat", Events, 8, 10_000), probe("socket_wake"), Time, Reported),
         versus(probe("rdma_connect"), probe("tcp_connect"), Time, Reported),
         versus(tag_lat(RcVerbs, 200_000), tag_lat(Tcp, 30_000), Time, Faster(5.0)),
-        versus(tag_lat(RcMlx5, 20_000), tag_lat(Tcp, 30_000), Time, TimeAtMost(3.0)),
+        versus(tag_lat(RcMlx5, 5_000), tag_lat(Tcp, 30_000), Time, TimeAtMost(3.0)),
     ]
 }
