@@ -2,6 +2,7 @@
 
 mod bench;
 mod conformance;
+mod devx;
 mod interop;
 mod perftest;
 mod setup;
@@ -27,6 +28,8 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
+    /// Run the Rust API's tests on its back end for real cards, under umlx5. `test` includes this
+    Devx,
     /// Run the test suite of rdma-core under umlx5, and compare with the expected results
     Conformance(conformance::Options),
     /// Test against Soft-RoCE and SRP of a stock Linux kernel, in an emulated guest. It needs root
@@ -39,6 +42,7 @@ fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Demo => demo(),
         Task::Test { arguments } => test(&arguments),
+        Task::Devx => devx::test_rust_api(),
         Task::Conformance(options) => conformance::run(&options),
         Task::Interop => interop::run(),
         Task::Bench(options) => bench::run(&options),
@@ -93,5 +97,6 @@ fn test(arguments: &[String]) -> Result<()> {
             ),
         }
     }
-    setup::run_visibly(&mut cargo)
+    setup::run_visibly(&mut cargo)?;
+    if arguments.is_empty() { devx::test_rust_api() } else { Ok(()) }
 }

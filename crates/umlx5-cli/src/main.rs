@@ -16,6 +16,7 @@ mod launch;
 mod library;
 mod os;
 mod run;
+mod selftest;
 mod shell;
 mod srp;
 mod targets;
@@ -41,6 +42,7 @@ enum Command {
     Fault(fault::Fault),
     #[command(subcommand)]
     Srp(srp::Srp),
+    Selftest(selftest::Selftest),
     /// List the card models, and the capabilities that `run --cap` can override
     Cards,
 }
@@ -58,6 +60,7 @@ fn dispatch() -> Result<(), Failure> {
         Command::Cache(cache) => Ok(cache.execute()?),
         Command::Srp(srp) => Ok(srp.execute()?),
         Command::Fault(fault) => Ok(fault.execute()?),
+        Command::Selftest(selftest) => Ok(selftest.execute()?),
         Command::Cards => Ok(cards::list()?),
     }
 }

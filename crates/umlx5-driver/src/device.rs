@@ -3,23 +3,24 @@
 #![allow(unsafe_code)]
 
 use std::num::NonZeroU64;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 
 use umlx5_hw::caps::{HcaCaps, HostCaps, Port, PortContext};
 use umlx5_hw::command::{Command, ObjectIn, QueryPortIn};
-use umlx5_hw::{Hca, Mkey, Pdn};
+use umlx5_hw::mkey::TABLE_ALIGN;
+use umlx5_hw::{Hca, Mkey, Pdn, Pinned};
 use zerocopy::IntoBytes;
 
-use crate::Error;
 use crate::cache::{KeyCache, Kind, Profile};
 use crate::events::{Listener, Subject, Subscription};
 use crate::firmware::{Answer, Firmware, Object};
 use crate::key::Key;
 use crate::region::{Pager, Uncached};
 use crate::sync::{Mutex, lock};
-use crate::umr::UmrQueue;
+use crate::umr::{Table, UmrQueue};
+use crate::{Error, Pin};
 
 /// The driver of one card. Dropping it, after everything made from it, leaves nothing on the card.
 pub struct Device {
@@ -29,6 +30,8 @@ pub struct Device {
     pub(crate) umr: UmrQueue,
     /// The card names pinned memory by handle, so regions are indirect keys.
     pub(crate) by_handle: bool,
+    /// A [`Pd`] stands for the UMR queue's domain.
+    is_home_lent: AtomicBool,
     pub(crate) registered_pages: Arc<AtomicUsize>,
     pub(crate) uncached: Mutex<Uncached>,
     /// How many more registrations it takes to reach the one that is to fail, or zero.
@@ -55,6 +58,7 @@ impl Device {
             refiller,
             umr,
             by_handle,
+            is_home_lent: AtomicBool::new(false),
             registered_pages,
             uncached,
             doomed,
@@ -160,23 +164,32 @@ impl Drop for Device {
 }
 
 /// A protection domain. Keys and queue pairs work together only within one.
+///
+/// On an unprivileged card no key can leave the domain of the cache and the UMR queue. So that one is
+/// lent out whenever it is free, and the regions of any other have keys that are made by command.
 pub struct Pd {
     table_key: OnceLock<Key>,
-    object: Object,
+    number: Pdn,
+    /// `None` if it is the one that is lent.
+    object: Option<Object>,
     pub(crate) device: Arc<Device>,
 }
 
 impl Pd {
     /// Allocates a domain.
     pub fn new(device: &Arc<Device>) -> Result<Arc<Self>, Error> {
-        let object = device.firmware.allocate(Command::ALLOC_PD, Command::DEALLOC_PD)?;
-        Ok(Arc::new(Self { table_key: OnceLock::new(), object, device: device.clone() }))
+        let borrows =
+            device.host_caps().unprivileged() && !device.is_home_lent.swap(true, Ordering::AcqRel);
+        let allocate = || device.firmware.allocate(Command::ALLOC_PD, Command::DEALLOC_PD);
+        let object = (!borrows).then(allocate).transpose()?;
+        let number = object.as_ref().map_or(device.umr.pd(), |object| Pdn(object.number));
+        Ok(Arc::new(Self { table_key: OnceLock::new(), number, object, device: device.clone() }))
     }
 
     /// Its number.
     #[inline]
     pub fn number(&self) -> Pdn {
-        Pdn(self.object.number)
+        self.number
     }
 
     /// Its device.
@@ -185,14 +198,39 @@ impl Pd {
         &self.device
     }
 
-    /// The key through which this domain's UMRs fetch their tables.
-    pub(crate) fn table_key(&self) -> Result<Mkey, Error> {
-        if let Some(key) = self.table_key.get() {
+    /// Whether the UMR queue can load a table of `bytes` into a key of this domain.
+    #[inline]
+    pub(crate) fn is_served_by_umr(&self, bytes: usize) -> bool {
+        !self.device.host_caps().unprivileged() || self.object.is_none() && bytes <= TABLE_ALIGN
+    }
+
+    /// On an unprivileged card, fixes `table` in place with room for `bytes`, and pins it.
+    pub(crate) fn pin_table(&self, table: &mut Table, bytes: usize) -> Result<Option<Pin>, Error> {
+        let pin = || {
+            let (address, length) = table.fix(bytes);
+            Pin::unaccounted(&self.device.firmware.hca, self.number, address, length, false)
+        };
+        self.device.host_caps().unprivileged().then(pin).transpose()
+    }
+
+    /// The key through which this domain's UMRs fetch a table, given what [`Self::pin_table`] gave.
+    pub(crate) fn table_key(&self, pin: Option<&Pin>) -> Result<Mkey, Error> {
+        if let Some(Pinned::Handle(key)) = pin.map(|pin| pin.whole().pinned) {
+            return Ok(key);
+        } else if let Some(key) = self.table_key.get() {
             return Ok(key.number());
         }
         let Device { cache, firmware, .. } = &*self.device;
         let key = cache.making_room(|| Key::for_tables(firmware, self.number()))?;
         Ok(self.table_key.get_or_init(|| key).number())
+    }
+}
+
+impl Drop for Pd {
+    fn drop(&mut self) {
+        if self.object.is_none() {
+            self.device.is_home_lent.store(false, Ordering::Release);
+        }
     }
 }
 

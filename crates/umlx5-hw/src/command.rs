@@ -105,6 +105,8 @@ layout! {
     /// An answer that names at most one object, and the start of every answer.
     ObjectOut[16] = "mlx5_ifc_create_qp_out_bits" {
         status: Status = 0x0, 8;
+        /// Names the check that failed, to the makers of a real card.
+        syndrome: u32 = 0x20, 32;
         number: u32 = 0x48, 24 in "qpn";
     }
 

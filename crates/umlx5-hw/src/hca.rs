@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::command::{Command, Status};
+use crate::wqe::AddressVector;
 use crate::{Cqn, Mkey, Pdn, Qpn};
 
 /// The rule that a card saw broken. The software card's causes are typed and can be downcast.
@@ -24,7 +25,7 @@ pub trait Hca: Send + Sync {
     unsafe fn execute(&self, input: &[u8], output: &mut [u8]) -> Result<(), CommandError>;
 
     /// Makes `range` of this process reachable by the card, for the keys and queues of `pd`. Queues
-    /// name their memory by process address, whichever kind of [`Pinned`] this returns.
+    /// name their memory by process address, and an unprivileged card pins that by itself.
     fn pin(&self, range: Range<usize>, writable: bool, pd: Pdn) -> Result<Pinned, PinError>;
 
     /// Undoes a [`Hca::pin`]. No key or queue may still use the memory.
@@ -47,6 +48,11 @@ pub trait Hca: Send + Sync {
 
     /// Sets the receiver of events. Only the first call counts.
     fn on_event(&self, handler: EventHandler);
+
+    /// Adds to the way of a datagram what only the kernel can find, such as a MAC address.
+    fn route(&self, to: AddressVector) -> Result<AddressVector, Cause> {
+        Ok(to)
+    }
 }
 
 /// How a card names pinned memory.
@@ -67,6 +73,9 @@ pub enum PinError {
     /// Part of the range may not be written.
     #[error("the memory at or after {0:#x} is not writable")]
     ReadOnly(usize),
+    /// The kernel failed with this errno.
+    #[error("the kernel cannot pin the memory, which `ulimit -l` limits: {}", std::io::Error::from_raw_os_error(*.0))]
+    Refused(i32),
     /// The process may not lock so much memory.
     #[error(
         "{wanted} bytes of pages, with the {held} that are pinned, exceed the locked-memory limit of {limit}"

@@ -186,7 +186,7 @@ impl Device {
     }
 
     /// The time on the clock of its [timestamps](crate::Completion::timestamp).
-    pub fn clock(&self) -> Duration {
+    pub fn clock(&self) -> Result<Duration> {
         self.sharer.clock()
     }
 

@@ -63,6 +63,8 @@ pub enum Error {
     /// The private data is padded with zeros.
     #[error("the peer refused the connection, for reason {reason}")]
     Refused { reason: u16, private_data: Vec<u8> },
+    #[error("{0}")]
+    NoRoute(crate::Cause),
     #[error("the peer does not answer")]
     Unreachable,
     #[error("the peer has disconnected or died")]

@@ -129,7 +129,7 @@ impl Rig {
             _fabric: folder,
         });
         let driver = umlx5_driver::Device::open(card.clone(), Profile::Empty).unwrap();
-        let device = Device::new(driver, Sharer(card.card.clone())).unwrap();
+        let device = Device::new(driver, Sharer(Some(card.card.clone()))).unwrap();
         Self { domain: device.domain().unwrap(), cq: device.completion_queue(1024).unwrap(), card }
     }
 

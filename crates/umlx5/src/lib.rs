@@ -51,6 +51,7 @@ mod memory;
 mod misuse;
 mod pool;
 mod queue;
+mod real;
 mod region;
 pub mod soft;
 mod wake;

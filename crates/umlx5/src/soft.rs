@@ -17,10 +17,14 @@ use umlx5_soft::SoftDevice;
 use crate::cache::Profile;
 use crate::{Device, Error, Result, Traffic};
 
-/// Which device to open. These are the options of `umlx5 run`.
+/// The [name](DeviceOptions::name) of the software card.
+pub const NAME: &str = "software";
+
+/// Which device to open. Apart from the name, these are the options of `umlx5 run`.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct DeviceOptions {
+    name: Option<String>,
     fabric: Option<PathBuf>,
     card: Option<String>,
     capabilities: Vec<(String, u32)>,
@@ -32,6 +36,13 @@ pub struct DeviceOptions {
 }
 
 impl DeviceOptions {
+    /// Picks one of [`Device::names`]. The default is the software card, which alone takes options
+    /// other than the cache profile.
+    pub fn name(self, name: impl AsRef<str>) -> Self {
+        let name = name.as_ref().trim();
+        Self { name: (!name.eq_ignore_ascii_case(NAME)).then(|| name.into()), ..self }
+    }
+
     /// Joins the fabric in `directory`, making it if need be. The default is the fabric that
     /// `UMLX5_FABRIC` names, or else this user's own for the chosen card.
     ///
@@ -81,11 +92,31 @@ impl DeviceOptions {
 
     /// Opens the device.
     pub fn open(&self) -> Result<Device> {
-        let SoftDevice { device, card } = self.start().map_err(Error::Open)?;
-        Device::new(device, Sharer(card))
+        let profile = self.profile.map_or_else(umlx5_soft::profile_from_environment, Ok);
+        let profile = profile.map_err(|cause| Error::Open(cause.into()))?;
+        match &self.name {
+            Some(name) if self.takes_any_card() && self.fabric.is_none() && self.device == 0 => {
+                Device::open_real(name, profile)
+            }
+            Some(_) => Err(Error::Invalid("a real card takes none of the software card's options")),
+            None => {
+                let SoftDevice { device, card } = self.start(profile).map_err(Error::Open)?;
+                Device::new(device, Sharer(Some(card)))
+            }
+        }
     }
 
-    fn start(&self) -> Result<SoftDevice, Box<dyn std::error::Error + Send + Sync>> {
+    fn takes_any_card(&self) -> bool {
+        self.card.is_none()
+            && self.capabilities.is_empty()
+            && self.devices.is_none()
+            && self.roce.is_none()
+    }
+
+    fn start(
+        &self,
+        profile: Profile,
+    ) -> Result<SoftDevice, Box<dyn std::error::Error + Send + Sync>> {
         let mut choice = self.card.as_deref().map_or(Ok(Choice::default()), Choice::model)?;
         for (name, value) in &self.capabilities {
             choice.set(name, &value.to_string())?;
@@ -93,14 +124,10 @@ impl DeviceOptions {
         self.devices.iter().try_for_each(|count| choice.set_devices(&count.to_string()))?;
         self.roce.iter().try_for_each(|address| choice.set_roce(&address.to_string()))?;
         choice.interface()?;
-        let profile = self.profile.map_or_else(umlx5_soft::profile_from_environment, Ok)?;
         let inherited = std::env::var_os(FABRIC_VAR).filter(|directory| !directory.is_empty());
         let directory = self.fabric.clone().or(inherited.map(PathBuf::from));
-        let any_card = self.card.is_none()
-            && self.capabilities.is_empty()
-            && self.devices.is_none()
-            && self.roce.is_none();
-        let fabric = match directory.as_deref().filter(|_| any_card).map(Fabric::join) {
+        let fabric = match directory.as_deref().filter(|_| self.takes_any_card()).map(Fabric::join)
+        {
             Some(Ok(existing)) => existing,
             _ => Fabric::open(directory.as_deref(), &choice.settings())?,
         };
@@ -115,34 +142,42 @@ impl DeviceOptions {
 
 impl Device {
     /// Injects faults into this device, written as for `umlx5 run --fault`.
-    pub fn inject(&self, faults: &Plan) {
-        umlx5_soft::inject(&self.driver, &self.sharer.0, faults);
+    pub fn inject(&self, faults: &Plan) -> Result<()> {
+        let card = self.sharer.card("injected faults")?;
+        umlx5_soft::inject(&self.driver, card, faults);
+        Ok(())
     }
 }
 
-/// The source of memory that peers reach with one plain copy.
+/// What only the software card has, above all memory that peers reach with one plain copy.
 #[derive(Clone)]
-pub(crate) struct Sharer(pub(crate) Arc<umlx5_nic::Card>);
+pub(crate) struct Sharer(pub(crate) Option<Arc<umlx5_nic::Card>>);
 
 impl Sharer {
+    fn card(&self, feature: &'static str) -> Result<&Arc<umlx5_nic::Card>> {
+        self.0.as_ref().ok_or(Error::Unsupported(feature))
+    }
+
     /// `None` if the fabric has no room, and private memory must serve.
     pub(crate) fn share(&self, length: usize) -> Option<Segment> {
+        let card = self.0.as_ref()?;
         // Finding out by trying would fill it, and links and keys need room there too.
-        let space = rustix::fs::statvfs(self.0.fabric().path()).ok()?;
+        let space = rustix::fs::statvfs(card.fabric().path()).ok()?;
         let (free, is_unlimited) =
             (space.f_bavail.saturating_mul(space.f_frsize), space.f_blocks == 0);
-        (is_unlimited || length as u64 <= free / 2).then(|| self.0.share(length).ok())?
+        (is_unlimited || length as u64 <= free / 2).then(|| card.share(length).ok())?
     }
 
     pub(crate) fn traffic(&self) -> Result<Traffic> {
-        let counts = self.0.fabric().counts(self.0.member().device());
+        let card = self.card("reading its counters: the kernel has them in sysfs")?;
+        let counts = card.fabric().counts(card.member().device());
         let Counts { sent_packets, sent_bytes, received_packets, received_bytes, dropped_packets } =
             counts.map_err(|cause| Error::Counters(cause.into()))?;
         Ok(Traffic { sent_packets, sent_bytes, received_packets, received_bytes, dropped_packets })
     }
 
-    pub(crate) fn clock(&self) -> Duration {
-        Duration::from_nanos(umlx5_nic::clock())
+    pub(crate) fn clock(&self) -> Result<Duration> {
+        self.card("reading its clock").map(|_| Duration::from_nanos(umlx5_nic::clock()))
     }
 
     /// Starts the connection manager of `driver`, which runs on this card.
@@ -150,6 +185,7 @@ impl Sharer {
         &self,
         driver: &Arc<umlx5_driver::Device>,
     ) -> Result<umlx5_cm::Manager> {
-        Ok(SoftDevice { device: driver.clone(), card: self.0.clone() }.connection_manager()?)
+        let card = self.card("`listen` and `connect`: queue pair 1 is the kernel's")?.clone();
+        Ok(SoftDevice { device: driver.clone(), card }.connection_manager()?)
     }
 }

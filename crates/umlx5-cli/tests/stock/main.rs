@@ -10,6 +10,7 @@
 //! - `roce` runs programs and cases on two fabrics that only UDP joins.
 //! - `rust_api` connects the Rust API to one of them.
 //! - `connections` covers librdmacm.
+//! - `selftest` covers that command, and with it the back end for real cards.
 //! - `srp` serves a disk, and has qemu, fio and libnbd use it.
 //! - `cases` runs the C programs in `cases/`, one for each rule, built around `harness/`.
 //!
@@ -52,5 +53,6 @@ mod roce;
 mod run;
 mod rust_api;
 mod sandbox;
+mod selftest;
 mod srp;
 mod trouble;

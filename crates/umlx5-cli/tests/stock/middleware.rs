@@ -48,8 +48,9 @@ in_settings!(ucx_over_ud_verbs, [normal, second_ucx], |sandbox| {
     ucx_perftest(sandbox, "ud_verbs")
 });
 in_settings!(ucx_over_rc_mlx5, [normal, second_ucx], |sandbox| {
-    ucx_perftest(sandbox, "rc_mlx5,ud_verbs:aux")
+    ucx_perftest(sandbox, "rc_mlx5,ud_mlx5:aux")
 });
+in_settings!(ucx_over_ud_mlx5, [normal, second_ucx], |sandbox| ucx_perftest(sandbox, "ud_mlx5"));
 
 #[test]
 fn four_mpi_ranks_agree() -> Result<()> {

@@ -242,3 +242,8 @@ fn the_rust_api_connects_across_the_wire_and_a_stranger_gets_nothing_in() -> Res
     ensure!(server.3.wait(PATIENCE)?.into_result()?.into_buffer()?[..] == *b"a friend");
     Ok(())
 }
+
+in_settings!(the_back_end_for_real_cards_finds_its_way, [normal, second_rdma_core], |sandbox| {
+    let [host, _] = Host::two(sandbox);
+    crate::selftest::passes(host.command("./umlx5 selftest"), "mlx5_0, through rdma-core")
+});

@@ -55,7 +55,7 @@ pub(super) struct Placement {
     pub(super) pages: Vec<u8>,
     pub(super) by_handle: bool,
     /// What the queue must keep until it is destroyed.
-    pub(super) keep: ([Pin; 2], Option<Arc<Allocation>>),
+    pub(super) keep: (Vec<Pin>, Option<Arc<Allocation>>),
 }
 
 impl QueueMemory {
@@ -67,11 +67,12 @@ impl QueueMemory {
         Self { ring, record, allocation: None }
     }
 
-    /// Allocates a ring of `length` bytes, and a record on a cache line of its own.
+    /// Allocates a ring of `length` bytes from the start of a page, as a real card wants it from a
+    /// process, and a record on a cache line of its own.
     pub(super) fn allocate(length: usize) -> (Self, View) {
         let length = length.next_multiple_of(RING_ALIGN);
         let layout =
-            Layout::from_size_align(length + RING_ALIGN, RING_ALIGN).expect("rings are small");
+            Layout::from_size_align(length + RING_ALIGN, PAGE_SIZE).expect("rings are small");
         // SAFETY: the size is not zero.
         let address = unsafe { alloc::alloc_zeroed(layout) }.expose_provenance();
         if address == 0 {
@@ -96,15 +97,17 @@ impl QueueMemory {
         if length != 0 && !self.ring.is_multiple_of(RING_ALIGN) {
             return Err(Error::Invalid { what: "the address of a ring", value: self.ring });
         }
-        let ring = Pin::unaccounted(&firmware.hca, pd, self.ring, length, true)?;
-        let record = Pin::unaccounted(&firmware.hca, pd, self.record, RECORD_SIZE, true)?;
+        let pin = |(address, length)| Pin::unaccounted(&firmware.hca, pd, address, length, true);
+        let parts = [(self.ring, length), (self.record, RECORD_SIZE)].into_iter();
+        let pins: Vec<Pin> =
+            parts.filter(|_| !firmware.host.unprivileged()).map(pin).collect::<Result<_, _>>()?;
         let pages = (self.ring >> PAGE_SHIFT)..(self.ring + length).div_ceil(PAGE_SIZE);
         Ok(Placement {
             page_offset: self.ring % PAGE_SIZE / RING_ALIGN,
             record: self.record,
             pages: pages.flat_map(|page| (page << PAGE_SHIFT).to_be_bytes()).collect(),
-            by_handle: matches!(record.whole().pinned, Pinned::Handle(_)),
-            keep: ([ring, record], self.allocation),
+            by_handle: pins.iter().all(|pin| matches!(pin.whole().pinned, Pinned::Handle(_))),
+            keep: (pins, self.allocation),
         })
     }
 }

@@ -274,6 +274,8 @@ impl Qp {
         let to = pick(Mask::STATE, attributes.state, from);
         let command = from.command_to(to).ok_or(Error::Transition { from, to })?;
         attributes.check(self.transport, from, to, caps)?;
+        let is_withheld = to == QpState::DRAINED && self.object.firmware.host.unprivileged();
+        needs(!is_withheld, "draining a send queue from a user process")?;
 
         let mut next = Remembered { state: to, ..*remembered };
         if attributes.has(Mask::ACCESS_FLAGS) {

@@ -14,7 +14,7 @@ use crate::cache::Kind;
 use crate::error::{at_most, needs};
 use crate::key::{self, Key};
 use crate::umr::{Mapping, Table, Umr};
-use crate::{Error, Extent, Pd};
+use crate::{Error, Extent, Pd, Pin};
 
 /// A key that is loaded again and again with lists of pinned pages.
 pub(super) struct Remappable {
@@ -122,6 +122,7 @@ fn list(
 
 /// A key for fast registration. A peer can invalidate it with a send.
 pub struct FastRegion {
+    _table_pin: Option<Pin>,
     inner: Remappable,
     table_key: Mkey,
 }
@@ -131,10 +132,9 @@ impl FastRegion {
     /// right, it never has that right.
     pub fn new(pd: &Arc<Pd>, pages: usize) -> Result<Self, Error> {
         needs(pd.device.host_caps().fast_reg(), "fast registration")?;
-        Ok(Self {
-            inner: Remappable::new(pd, pages, Rights::empty(), true)?,
-            table_key: pd.table_key()?,
-        })
+        let mut inner = Remappable::new(pd, pages, Rights::empty(), true)?;
+        let pin = pd.pin_table(&mut inner.table, pages * key::entry_size(inner.kind.mode()))?;
+        Ok(Self { table_key: pd.table_key(pin.as_ref())?, _table_pin: pin, inner })
     }
 
     /// The request that maps `extents`, which fails unless the key is free when it runs. Only the first

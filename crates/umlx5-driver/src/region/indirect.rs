@@ -17,7 +17,7 @@ use super::plan;
 use crate::error::{at_most, needs};
 use crate::key::{self, Key};
 use crate::umr::{Mapping, Table, Umr};
-use crate::{Error, Pd};
+use crate::{Error, Pd, Pin};
 
 /// Bytes of another key.
 #[derive(Clone, Copy, Debug)]
@@ -43,6 +43,7 @@ pub struct Interleave {
 pub struct IndirectKey {
     key: Key,
     capacity: usize,
+    table_pin: Option<Pin>,
     table: Table,
     pd: Arc<Pd>,
 }
@@ -66,7 +67,9 @@ impl IndirectKey {
             .with_remote_invalidate(remote_invalidate);
         let context = context.with_tag(tag.unwrap_or_else(|| firmware.fresh_tag()));
         let key = device.cache.making_room(|| Key::create_tagged(firmware, context, &[]))?;
-        Ok(Self { key, capacity: pieces, table: Table::default(), pd: pd.clone() })
+        let mut table = Table::default();
+        let table_pin = pd.pin_table(&mut table, pieces.max(1) * OCTOWORD)?;
+        Ok(Self { key, capacity: pieces, table_pin, table, pd: pd.clone() })
     }
 
     /// Its key, as last bound through this object.
@@ -157,7 +160,7 @@ impl IndirectKey {
             self.table.length() / OCTOWORD,
             Umr::MAX_TABLE / OCTOWORD,
         )?;
-        let table_key = self.pd.table_key()?;
+        let table_key = self.pd.table_key(self.table_pin.as_ref())?;
         self.key.retag();
         // Binding to one queue pair is what makes a window of type 2, which must be free first.
         let expectation = if qpn == Qpn::ANY { UmrFlags::empty() } else { UmrFlags::EXPECT_FREE };

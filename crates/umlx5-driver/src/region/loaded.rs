@@ -116,7 +116,11 @@ impl Loaded {
         }
         plan.fill(table, last..entries);
         let request = base.loading(table, last * plan.entry_size(), device.umr.table_key());
-        Ok(request.in_domain(pd).granting(plan.rights, device.caps()).enabling(plan.mapping))
+        Ok(device
+            .umr
+            .moving(request, pd)
+            .granting(plan.rights, device.caps())
+            .enabling(plan.mapping))
     }
 
     /// Loads and enables the key.
@@ -128,7 +132,7 @@ impl Loaded {
     /// The request that frees the key and takes it out of its user's domain.
     #[inline]
     pub(super) fn revocation(&self, device: &Device) -> Umr<'static> {
-        Umr::on(self.number()).free().in_domain(device.umr.pd())
+        device.umr.moving(Umr::on(self.number()).free(), device.umr.pd())
     }
 
     /// Ends all access through the key. After an error, the card may still use it.

@@ -27,6 +27,7 @@ pub(crate) use paging::Pager;
 pub(crate) use plan::umr_can_load;
 pub use plan::{Path, Registration, Source, Uncached};
 
+use crate::error::needs;
 use crate::key::Key;
 use crate::umr::Table;
 use crate::{Error, Pd, Pin};
@@ -70,7 +71,11 @@ fn prepare(pd: &Pd, source: &Source) -> Result<(Plan, Backing), Error> {
             (Some(pin.whole().pinned), Backing::Pinned(pin))
         }
     };
-    Ok((Plan::new(registration, pinned, device.caps(), device.host_caps())?, backing))
+    let mut plan = Plan::new(registration, pinned, device.caps(), device.host_caps())?;
+    if !pd.is_served_by_umr(plan.entries * plan.entry_size()) {
+        plan.path = Path::Command;
+    }
+    Ok((plan, backing))
 }
 
 impl Region {
@@ -124,6 +129,7 @@ impl Region {
     /// request must name only memory that stays mapped.
     pub unsafe fn dma(pd: &Arc<Pd>, rights: Rights) -> Result<Self, Error> {
         let device = &pd.device;
+        needs(!device.host_caps().unprivileged(), "DMA regions in a user process")?;
         let effective = plan::effective_rights(rights, device.caps())?;
         let key =
             device.cache.making_room(|| Key::physical(&device.firmware, pd.number(), effective))?;

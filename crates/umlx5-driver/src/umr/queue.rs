@@ -82,7 +82,8 @@ struct State {
 pub(crate) struct UmrQueue {
     state: Mutex<State>,
     qp: Qp,
-    table_key: Key,
+    /// An unprivileged card has none, and gets only tables that fit in a request.
+    table_key: Option<Key>,
     pd: Object,
     /// Why the queue pair last failed, if the card said.
     cause: Arc<std::sync::Mutex<Option<Cause>>>,
@@ -93,7 +94,8 @@ pub(crate) struct UmrQueue {
 impl UmrQueue {
     pub(crate) fn new(firmware: &Arc<Firmware>) -> Result<Self, Error> {
         let pd = firmware.allocate(Command::ALLOC_PD, Command::DEALLOC_PD)?;
-        let table_key = Key::for_tables(firmware, Pdn(pd.number))?;
+        let for_tables = || Key::for_tables(firmware, Pdn(pd.number));
+        let table_key = (!firmware.host.unprivileged()).then(for_tables).transpose()?;
         let page = DoorbellPage::on(firmware)?;
         let (cq, completions) = Cq::driver_owned(firmware, Pdn(pd.number), &page, DEPTH, None)?;
 
@@ -138,7 +140,13 @@ impl UmrQueue {
 
     /// The key through which requests on this queue name their tables.
     pub(crate) fn table_key(&self) -> Mkey {
-        self.table_key.number()
+        self.table_key.as_ref().map_or(Mkey(0), Key::number)
+    }
+
+    /// Has `request` move its key to `pd`, unless keys never leave this queue's domain.
+    #[inline(always)]
+    pub(crate) fn moving<'a>(&self, request: Umr<'a>, pd: Pdn) -> Umr<'a> {
+        if self.table_key.is_some() { request.in_domain(pd) } else { request }
     }
 
     pub(crate) fn pins_by_handle(&self) -> bool {

@@ -18,15 +18,29 @@ impl Default for Block {
 pub(crate) struct Table {
     /// Most tables are this one block. An aligned allocation would be a tenth of a registration.
     small: Block,
-    /// In its place once there are more, and else empty.
+    /// In its place once there are more, and else no more than `skipped`.
     large: Vec<Block>,
+    /// The blocks at its start that only align the rest.
+    skipped: usize,
     length: usize,
 }
 
 impl Table {
+    /// Gives an empty table room for `bytes` that never moves, and returns its address and length.
+    pub(crate) fn fix(&mut self, bytes: usize) -> (usize, usize) {
+        /// Silicon fetches a table from a multiple of this (`MLX5_UMR_ALIGN` in Linux).
+        const SILICON_ALIGN: usize = 2048;
+        let blocks = bytes.div_ceil(TABLE_ALIGN);
+        self.large.reserve_exact(blocks + SILICON_ALIGN / TABLE_ALIGN);
+        let first = self.large.as_ptr().expose_provenance();
+        self.skipped = (first.next_multiple_of(SILICON_ALIGN) - first) / TABLE_ALIGN;
+        self.large.resize(self.skipped, Block::default());
+        (first + self.skipped * TABLE_ALIGN, blocks * TABLE_ALIGN)
+    }
+
     #[inline]
     pub(crate) fn clear(&mut self) {
-        self.large.clear();
+        self.large.truncate(self.skipped);
         (self.small, self.length) = (Block::default(), 0);
     }
 
@@ -42,11 +56,11 @@ impl Table {
     }
 
     fn grow_large(&mut self, start: usize) -> &mut [u8] {
-        if self.large.is_empty() {
+        if self.large.len() == self.skipped {
             self.large.push(self.small);
         }
-        self.large.resize(self.length.div_ceil(TABLE_ALIGN), Block::default());
-        &mut self.large.as_mut_bytes()[start..self.length]
+        self.large.resize(self.skipped + self.length.div_ceil(TABLE_ALIGN), Block::default());
+        &mut self.large[self.skipped..].as_mut_bytes()[start..self.length]
     }
 
     #[inline]
@@ -73,7 +87,7 @@ impl Table {
     pub(crate) fn padded(&self) -> &[u8] {
         match self.length {
             1..=TABLE_ALIGN => self.small.as_bytes(),
-            _ => self.large.as_bytes(),
+            _ => self.large[self.skipped..].as_bytes(),
         }
     }
 }

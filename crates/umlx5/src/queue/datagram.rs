@@ -32,12 +32,12 @@ impl Group {
 }
 
 impl AddressHandle {
-    fn new(to: Qpn, key: u32, lid: u16, gid: Option<[u8; 16]>) -> Self {
+    fn new(domain: &Domain, to: Qpn, key: u32, lid: u16, gid: Option<[u8; 16]>) -> Result<Self> {
         let local = AddressVector::new().with_extended(true).with_qpn(to).with_remote_lid(lid);
         let vector = gid.map_or(local, |gid| {
             local.with_global(true).with_remote_gid(gid).with_hop_limit(HOP_LIMIT)
         });
-        Self(vector.with_qkey(key))
+        domain.pd.device().hca().route(vector.with_qkey(key)).map(Self).map_err(Error::NoRoute)
     }
 }
 
@@ -47,7 +47,7 @@ impl Domain {
     pub fn address_handle(&self, peer: Address, key: u32) -> Result<AddressHandle> {
         peer.check()?;
         let gid = peer.is_global().then_some(peer.gid);
-        Ok(AddressHandle::new(Qpn(peer.queue_pair), key, peer.lid, gid))
+        AddressHandle::new(self, Qpn(peer.queue_pair), key, peer.lid, gid)
     }
 
     /// The way to every queue pair that has [joined](QueuePair::join) `group` and has `key`.
@@ -57,7 +57,7 @@ impl Domain {
         require(!has_lids || (0xc000..0xffff).contains(&group.lid), || {
             Error::Invalid("a group's LID must be from 0xc000 to 0xfffe")
         })?;
-        Ok(AddressHandle::new(Qpn::ANY, key, group.lid, Some(group.gid)))
+        AddressHandle::new(self, Qpn::ANY, key, group.lid, Some(group.gid))
     }
 }
 

@@ -1,7 +1,7 @@
 //! What ties a queue pair's parts together, and may outlive it.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use umlx5_driver::Listener;
@@ -9,6 +9,7 @@ use umlx5_hw::{Event, Qpn};
 
 use super::send::SendQueue;
 use super::slots::Report;
+use crate::events::Herald;
 use crate::pool::Load;
 use crate::{Cause, CompletionQueue, Device, Error, Failure, Memory, Status, lock};
 
@@ -46,17 +47,26 @@ impl Identity {
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("a request failed with {0:?}, and a real card says no more")]
+struct Untold(Status);
+
 /// Why a queue pair stopped, once it has.
 #[derive(Default)]
 pub(super) struct Fate {
     cause: Mutex<Option<Cause>>,
     is_known: AtomicBool,
     awaited: AtomicBool,
+    /// Set if its card raises no event for a failure that a completion reports.
+    stand_in: OnceLock<Arc<Herald>>,
 }
 
 impl Fate {
     /// Hears the events of its queue pair, and passes them on to the program.
     pub(super) fn listener(self: &Arc<Self>, device: &Device) -> Listener {
+        if device.driver.host_caps().unprivileged() {
+            self.stand_in.get_or_init(|| device.herald.clone());
+        }
         let (fate, herald) = (self.clone(), device.herald.clone());
         Arc::new(move |event| {
             match &event {
@@ -91,8 +101,14 @@ impl Fate {
     }
 
     #[cold]
-    pub(super) fn failure(fate: Option<&Self>, status: Status) -> Failure {
+    pub(super) fn failure(fate: Option<&Self>, qpn: Qpn, status: Status) -> Failure {
         if let Some(fate) = fate.filter(|fate| !fate.awaited.swap(true, Ordering::Relaxed)) {
+            let is_first = status != Status::Flushed && !fate.is_known();
+            if let Some(herald) = fate.stand_in.get().filter(|_| is_first) {
+                let cause: Cause = Arc::new(Untold(status));
+                fate.seal(cause.clone());
+                herald.announce(Event::QpFailed { qpn, alarm: None, cause });
+            }
             let start = Instant::now();
             while !fate.is_known() && start.elapsed() < CAUSE_PATIENCE {
                 std::thread::yield_now();

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 
 use umlx5_driver::{Attributes, Mask, Pd, Qp, QpConfig};
 use umlx5_hw::qp::QpState;
-use umlx5_hw::wqe::SEGMENT;
+use umlx5_hw::wqe::{BLOCK, SEGMENT};
 
 use super::datagram::Headers;
 use super::link::{Fate, Identity, Link};
@@ -62,7 +62,8 @@ impl Domain {
             receive_cq: receive_cq.on(device)?,
             send_blocks: (options.send_slots() * options.blocks_per_slot()).next_power_of_two(),
             receive_entries: entries,
-            receive_stride: pieces.next_power_of_two() * SEGMENT,
+            // The send ring follows, and silicon wants that at a whole block.
+            receive_stride: (pieces.next_power_of_two() * SEGMENT).max(BLOCK / entries.max(1)),
             user_index: shared.map_or(UNSHARED, |queue| queue.0.index),
             ..QpConfig::new(cq.on(device)?, &device.page, fate.listener(device))
         };

@@ -147,7 +147,7 @@ impl Queues {
     fn interpret(&mut self, cqe: &Cqe) -> Option<Completion> {
         let failed = matches!(cqe.kind(), CqeKind::REQUEST_ERROR | CqeKind::RECEIVE_ERROR);
         let status = |fate: Option<&Fate>| match failed {
-            true => Err(Fate::failure(fate, Status::of(cqe.syndrome()))),
+            true => Err(Fate::failure(fate, cqe.qpn(), Status::of(cqe.syndrome()))),
             false => Ok(()),
         };
         let time = self.kilohertz.filter(|_| !failed).and_then(|rate| nanoseconds(cqe, rate));

@@ -100,7 +100,7 @@ fn a_cached_registration_never_answers_beyond_its_range() {
         [Remote { address: remote.address - 1, ..remote }, Remote { length: 101, ..remote }]
     {
         let written = rig.peer_writes(beyond, &vec![0; beyond.length]);
-        assert!(matches!(written, Err(KeyFault::Range { .. })), "{written:?}");
+        denied!(written, KeyFault::Range { .. });
     }
     assert_eq!([&before[..], &contents(&region), &after[..]].concat(), pattern(300, 1));
 

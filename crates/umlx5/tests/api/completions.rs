@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use umlx5::*;
 
-use crate::rig::{End, PATIENCE, Rig, blank};
+use crate::rig::{End, PATIENCE, Rig, blank, real_card};
 
 #[test]
 fn resizing_under_traffic_loses_nothing() {
@@ -72,7 +72,9 @@ fn timestamps_follow_the_clock() {
         end.next().timestamp().unwrap()
     });
     assert!((pause..start.elapsed()).contains(&(second - first)));
-    assert!(before < first && second <= rig.near.device().clock());
+    if real_card().is_none() {
+        assert!(before.unwrap() < first && second <= rig.near.device().clock().unwrap());
+    }
 
     let (near, _far) = rig.connect();
     near.qp.post(0, Op::write(b"", Remote::default())).unwrap();

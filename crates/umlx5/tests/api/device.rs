@@ -3,7 +3,7 @@
 use umlx5::cache::{Profile, Tuning};
 use umlx5::*;
 
-use crate::rig::{End, Rig};
+use crate::rig::{End, Rig, real_card};
 
 #[test]
 fn everything_can_cross_threads() {
@@ -168,4 +168,51 @@ fn an_address_survives_being_text() {
     end.qp.connect(address).unwrap();
     assert_eq!(end.qp.peer().unwrap().unwrap().queue_pair, address.queue_pair);
     refused!(end.qp.connect(address), Error::Invalid(_));
+}
+
+#[test]
+fn a_real_card_refuses_what_is_the_kernels() {
+    let rig = Rig::new();
+    let (domain, device, (end, _far)) = (&rig.near, rig.near.device(), rig.connect());
+    // SAFETY: it lets peers do nothing, and no slice is made of it.
+    #[allow(unsafe_code)]
+    let dma = unsafe { domain.register_dma(Access::NONE) };
+    for outcome in [
+        dma.map(drop),
+        domain.fmr_pool(FmrPoolOptions::new(1, 1, Access::READ)).map(drop),
+        domain.device_memory(8, Access::READ).map(drop),
+        device.listen("127.0.0.1:0").map(drop),
+        device.xrc_domain().map(drop),
+        device.traffic().map(drop),
+        device.clock().map(drop),
+        end.qp.drain(),
+    ] {
+        match real_card() {
+            Some(_) => refused!(outcome, Error::Unsupported(_)),
+            None => outcome.unwrap(),
+        }
+    }
+    let paged = domain.register(vec![0; 8], RegionOptions::default().on_demand());
+    assert_eq!(paged.is_err_and(|it| it.to_string().contains("on demand")), real_card().is_some());
+}
+
+#[test]
+fn devices_go_by_name() {
+    let names = Device::names();
+    assert_eq!(names.last().unwrap(), "software");
+    assert!(real_card().iter().all(|name| names.contains(name)), "{names:?}");
+    refused!(Device::options().name("mlx5_none").open(), Error::Open(_), "rdma-core");
+    refused!(Device::options().name("mlx5_0").card("connectx-5").open(), Error::Invalid(_));
+}
+
+#[test]
+fn a_second_domain_keeps_its_keys_to_itself() {
+    let rig = Rig::new();
+    let other = rig.near.device().domain().unwrap();
+    let region = other.register(vec![7; 4], Access::READ).unwrap();
+    denied!(rig.peer_reads(region.remote()), soft::KeyFault::Domain { .. });
+    let [near, far] = [&other, &rig.far].map(|domain| End::new(domain, &QueuePairOptions::new()));
+    near.qp.connect(far.qp.address()).unwrap();
+    far.qp.connect(near.qp.address()).unwrap();
+    assert_eq!(far.read(&[region.remote()]), [7; 4]);
 }

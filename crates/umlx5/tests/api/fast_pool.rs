@@ -25,7 +25,7 @@ fn each_use_has_a_new_key_that_grants_one_direction() {
     let (mut memory, mut keys) = (Memory::from(rig.filled(16 * PAGE, 0)), HashSet::new());
     let mut commands = None;
     for round in 0..500_u64 {
-        let mapping = near.qp.map(memory, Access::WRITE).unwrap();
+        let mapping = near.map(memory, Access::WRITE);
         let &[remote] = mapping.remotes() else { panic!("{mapping:?}") };
         assert!(keys.insert(remote.key) && near.qp.free_keys() == 1);
         far.run(Op::write(&round.to_ne_bytes(), remote.slice(15 * PAGE..)));
@@ -43,12 +43,12 @@ fn each_use_has_a_new_key_that_grants_one_direction() {
             rig.near.device().commands()
         );
     }
-    let mapping = near.qp.map(memory, Access::READ).unwrap();
+    let mapping = near.map(memory, Access::READ);
     let remote = mapping.remotes()[0];
-    assert!(matches!(rig.peer_writes(remote, b"no"), Err(KeyFault::Right(_))));
+    denied!(rig.peer_writes(remote, b"no"), KeyFault::Right(_));
     near.qp.invalidate(0, mapping).unwrap();
     let _memory = near.done();
-    assert_eq!(rig.peer_reads(remote), Err(KeyFault::Free));
+    denied!(rig.peer_reads(remote), KeyFault::Free);
 }
 
 #[test]
@@ -66,7 +66,7 @@ fn a_list_starts_a_new_key_at_each_gap() {
     for (ranges, lengths) in cases {
         let slices: Vec<_> = ranges.iter().map(|&(start, end)| region.slice(start..end)).collect();
         let expected: Vec<_> = slices.iter().flat_map(crate::rig::contents).collect();
-        let mapping = near.qp.map(slices, Access::READ).unwrap();
+        let mapping = near.map(slices, Access::READ);
         assert_eq!(Vec::from_iter(mapping.remotes().iter().map(|it| it.length)), lengths);
         assert_eq!(far.read(mapping.remotes()), expected);
         near.qp.invalidate(0, mapping).unwrap();
@@ -90,12 +90,12 @@ fn random_lists_map_to_their_bytes() {
         };
         let buffers: Vec<_> = (0..=seed % 6).map(piece).collect();
         let expected: Vec<_> = buffers.iter().flat_map(|buffer| buffer.to_vec()).collect();
-        let mapping = near.qp.map(buffers, Access::READ).unwrap();
+        let mapping = near.map(buffers, Access::READ);
         assert!(far.read(mapping.remotes()) == expected, "seed {seed}");
         let remotes = mapping.remotes().to_vec();
         near.qp.invalidate(0, mapping).unwrap();
         let _memory = near.done();
-        assert!(remotes.iter().all(|it| rig.peer_reads(it.slice(..1)) == Err(KeyFault::Free)));
+        remotes.iter().for_each(|it| denied!(rig.peer_reads(it.slice(..1)), KeyFault::Free));
     }
 }
 
@@ -127,7 +127,7 @@ fn a_peers_invalidation_must_name_the_expected_key() {
     let rig = Rig::new();
     let ((near, far), (other, other_far)) = (pooled(&rig, 4, 1), pooled(&rig, 1, 1));
     let [mut one, mut two] =
-        [1, 2].map(|pages| near.qp.map(rig.filled(pages * PAGE, 1), Access::READ).unwrap());
+        [1, 2].map(|pages| near.map(rig.filled(pages * PAGE, 1), Access::READ));
     let (key, remotes) = (one.remotes()[0].key, two.remotes().to_vec());
     let notice = peer_invalidates(&near, &far, key);
     refused!(two.note_invalidation(&notice), Error::WrongKey(_));
@@ -156,6 +156,7 @@ fn remote_invalidation_keeps_working_as_tags_wrap_but_cannot_be_replayed() {
             let attempt = near.qp.map(std::mem::take(&mut memory), Access::WRITE);
             attempt.map_err(|full| (memory = full.value, drop(near.cq.poll()))).ok()
         });
+        near.settle();
         if let Some(stale) = round.checked_sub(256) {
             mapping.note_invalidation(&notices[stale]).unwrap();
             mapping = mapping.into_memory().expect_err("the key is valid again");
@@ -181,8 +182,8 @@ fn there_is_always_room_to_invalidate() {
 #[test]
 fn an_old_key_is_never_invalidated_on_a_new_queue_pair() {
     let rig = Rig::new();
-    let ((old, _), (new, _far)) = (pooled(&rig, 2, 1), pooled(&rig, 2, 1));
-    let [first, second] = [1, 2].map(|seed| old.qp.map(rig.filled(8, seed), Access::READ).unwrap());
+    let ((old, _peer), (new, _far)) = (pooled(&rig, 2, 1), pooled(&rig, 2, 1));
+    let [first, second] = [1, 2].map(|seed| old.map(rig.filled(8, seed), Access::READ));
     let remotes = [first.remotes()[0], second.remotes()[0]];
     let first = rejected!(new.qp.invalidate(0, first), Error::WrongQueuePair);
 
@@ -191,25 +192,24 @@ fn an_old_key_is_never_invalidated_on_a_new_queue_pair() {
     old.qp.invalidate(0, first).unwrap();
     let done = old.next();
     assert_eq!((done.status.unwrap_err().status, done.memory.len()), (Status::Flushed, 8));
-    assert_eq!((rig.peer_reads(remotes[0]), old.qp.free_keys()), (Err(KeyFault::Unknown), 1));
+    denied!(rig.peer_reads(remotes[0]), KeyFault::Unknown);
+    assert_eq!(old.qp.free_keys(), 1);
 
     drop(old);
     assert_eq!(rig.peer_reads(remotes[1]), Ok(pattern(8, 2)));
     assert_eq!(second.into_memory().unwrap().into_buffer().unwrap()[..], pattern(8, 2));
-    assert_eq!(rig.peer_reads(remotes[1]), Err(KeyFault::Unknown));
+    denied!(rig.peer_reads(remotes[1]), KeyFault::Unknown);
 }
 
 #[test]
 fn a_dropped_mapping_is_invalidated_before_it_is_freed() {
     let rig = Rig::new();
     let (near, _far) = pooled(&rig, 1, 1);
-    let mapping = near.qp.map(Buffer::from(vec![1]), Access::READ).unwrap();
+    let mapping = near.map(Buffer::from(vec![1]), Access::READ);
     let remote = mapping.remotes()[0];
     drop(mapping);
-    assert_eq!(
-        (rig.peer_reads(remote), rig.near.device().pinned_pages()),
-        (Err(KeyFault::Free), 1)
-    );
+    denied!(rig.peer_reads(remote), KeyFault::Free);
+    assert_eq!(rig.near.device().pinned_pages(), 1);
     assert!(near.cq.poll().is_none());
     assert_eq!((near.qp.free_keys(), rig.near.device().pinned_pages()), (1, 0));
 }

@@ -19,14 +19,14 @@ fn memory_waits_until_the_watermark_flushes_its_key() {
     let pool = pool(&rig, 4, 3);
     let [a, b, c] = [0, 1, 2].map(|seed| pool.map(rig.filled(100, seed)).unwrap());
     let remotes = [&a, &b, &c].map(|mapping| mapping.remotes()[0]);
-    assert!(matches!(rig.peer_writes(remotes[0], b"no"), Err(KeyFault::Right(_))));
+    denied!(rig.peer_writes(remotes[0], b"no"), KeyFault::Right(_));
     a.unmap(0);
     drop(b);
     assert_eq!((pool.free_keys(), pool.dirty_keys(), reclaimed(&pool)), (3, 2, vec![]));
     assert_eq!(rig.peer_reads(remotes[1]), Ok(pattern(100, 1)));
     c.unmap(2);
     assert_eq!((pool.dirty_keys(), reclaimed(&pool)), (0, vec![0, 2]));
-    assert!(remotes.iter().all(|&remote| rig.peer_reads(remote) == Err(KeyFault::Free)));
+    remotes.iter().for_each(|&remote| denied!(rig.peer_reads(remote), KeyFault::Free));
 }
 
 #[test]
@@ -41,7 +41,7 @@ fn memory_comes_back_once_all_its_keys_are_mapped_again() {
     let _second = pool.map(rig.filled(8, 3)).unwrap();
     let (id, memory) = pool.reclaim().unwrap();
     assert_eq!((id, &memory.into_buffer().unwrap()[..]), (7, &pattern(4 * PAGE, 1)[..]));
-    assert!(stale.iter().all(|&remote| matches!(rig.peer_reads(remote), Err(KeyFault::Tag(_)))));
+    stale.iter().for_each(|&remote| denied!(rig.peer_reads(remote), KeyFault::Tag(_)));
 }
 
 #[test]
@@ -79,8 +79,6 @@ fn dropping_the_pool_ends_its_stale_mappings() {
     let remote = mapping.remotes()[0];
     assert_eq!(rig.peer_reads(remote), Ok(vec![1]));
     mapping.unmap(0);
-    assert_eq!(
-        (rig.peer_reads(remote), rig.near.device().pinned_pages()),
-        (Err(KeyFault::Unknown), 0)
-    );
+    denied!(rig.peer_reads(remote), KeyFault::Unknown);
+    assert_eq!(rig.near.device().pinned_pages(), 0);
 }

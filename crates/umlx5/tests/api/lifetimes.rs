@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use umlx5::soft::KeyFault;
 use umlx5::*;
 
-use crate::rig::{End, Rig, contents, pattern};
+use crate::rig::{End, Rig, contents, pattern, real_card};
 
 fn byte(value: u8) -> Buffer {
     vec![value].into()
@@ -17,17 +17,20 @@ fn what_is_forgotten_stays_alive_for_the_card() {
     let rig = Rig::new();
     let (near, far) = rig.connect_with(&QueuePairOptions::new().fast_pool(1, 1));
     let region = rig.near.register(byte(1), Access::READ).unwrap();
-    let mapping = near.qp.map(byte(2), Access::READ).unwrap();
-    let pool = rig.near.fmr_pool(FmrPoolOptions::new(1, 1, Access::READ)).unwrap();
-    let fmr = pool.map(byte(3)).unwrap();
-    let remotes = [region.remote(), mapping.remotes()[0], fmr.remotes()[0]];
+    let mapping = near.map(byte(2), Access::READ);
+    let fmr_pool = || rig.near.fmr_pool(FmrPoolOptions::new(1, 1, Access::READ)).unwrap();
+    let pool = real_card().is_none().then(fmr_pool);
+    let fmr = pool.as_ref().map(|pool| pool.map(byte(3)).unwrap());
+    let mut remotes = vec![region.remote(), mapping.remotes()[0]];
+    remotes.extend(fmr.as_ref().map(|fmr| fmr.remotes()[0]));
     near.qp.receive(0, byte(4)).unwrap();
     let End { qp, cq } = near;
     forget((region, mapping, fmr, qp));
     drop(pool);
 
     let _reusers_of_freed_memory = [0; 16].map(byte);
-    assert_eq!((far.read(&remotes), rig.near.device().pinned_pages()), (vec![1, 2, 3], 4));
+    assert_eq!(far.read(&remotes), [1, 2, 3][..remotes.len()]);
+    assert_eq!(rig.near.device().pinned_pages(), remotes.len() + 1);
     far.run(Op::send(b"x"));
     assert_eq!(&cq.wait(crate::rig::PATIENCE).unwrap().memory.into_buffer().unwrap()[..], b"x");
 }
@@ -91,11 +94,10 @@ fn dropping_a_queue_pair_frees_its_requests_and_spares_its_neighbours() {
     let End { qp, cq } = near;
     drop(qp);
     drop(region.deregister().unwrap());
-    assert_eq!(
-        (rig.near.device().pinned_pages(), rig.peer_reads(remote)),
-        (0, Err(KeyFault::Unknown))
-    );
-    assert_eq!(Vec::from_iter(std::iter::from_fn(|| cq.poll()).map(|done| done.id)), [2]);
+    denied!(rig.peer_reads(remote), KeyFault::Unknown);
+    assert_eq!(rig.near.device().pinned_pages(), 0);
+    assert_eq!(cq.wait(crate::rig::PATIENCE).unwrap().id, 2);
+    assert!(cq.poll().is_none());
 }
 
 #[test]

@@ -19,6 +19,14 @@ macro_rules! refused {
     }};
 }
 
+/// Asserts that a peer's access failed, and for a reason that matches if the card gives reasons.
+macro_rules! denied {
+    ($attempt:expr, $fault:pat) => {{
+        let fault = $attempt.expect_err("the access should fail");
+        assert!(matches!(fault, None | Some($fault)), "{fault:?}");
+    }};
+}
+
 mod buffers;
 mod completions;
 mod connections;

@@ -9,7 +9,7 @@ use std::{env, thread};
 use umlx5::*;
 use xtask::job::Job;
 
-use crate::rig::{End, PAGE, contents, pattern};
+use crate::rig::{End, PAGE, contents, pattern, real_card};
 
 const SOCKET_VAR: &str = "UMLX5_TEST_SOCKET";
 const LENGTH: usize = 300_000;
@@ -24,18 +24,21 @@ fn connect(domain: &Domain, mut socket: UnixStream) -> End {
 
 /// Runs `parent` here, and `child` in a process that opens the default device.
 fn in_two_processes(parent: fn(&Domain, &End, Job), child: fn(&Domain, &End)) {
+    let real = real_card().map(|name| Device::options().name(name));
     if let Some(socket) = env::var_os(SOCKET_VAR) {
-        let domain = Device::open().unwrap().domain().unwrap();
+        let domain = real.unwrap_or_default().open().unwrap().domain().unwrap();
         assert!(!domain.device().capabilities().fmr, "the card should be the fabric's");
         return child(&domain, &connect(&domain, UnixStream::connect(Path::new(&socket)).unwrap()));
     }
     let folder = tempfile::tempdir().unwrap();
     let (fabric, socket) = (folder.path().join("fabric"), folder.path().join("socket"));
-    let device = Device::options().fabric(&fabric).card("connect-ib").open().unwrap();
+    let device =
+        real.unwrap_or(Device::options().fabric(&fabric).card("connect-ib")).open().unwrap();
     let (domain, listener) = (device.domain().unwrap(), UnixListener::bind(&socket).unwrap());
     let mut command = Command::new(env::current_exe().unwrap());
     command.args(["--exact", thread::current().name().unwrap()]);
-    let job = Job::start(command.env("UMLX5_FABRIC", fabric).env(SOCKET_VAR, socket)).unwrap();
+    command.envs(real_card().is_none().then_some(("UMLX5_FABRIC", fabric)));
+    let job = Job::start(command.env(SOCKET_VAR, socket)).unwrap();
     listener.set_nonblocking(true).unwrap();
     let (socket, _) = crate::rig::eventually(|| listener.accept().ok());
     parent(&domain, &connect(&domain, socket), job);
@@ -61,7 +64,7 @@ fn a_peer_reaches_shared_private_and_mapped_memory() {
                 assert_eq!(hear(end), region.remote());
                 assert!(contents(&region) == pattern(LENGTH, 2));
             }
-            let mut mapping = end.qp.map(domain.allocate(LENGTH).unwrap(), Access::WRITE).unwrap();
+            let mut mapping = end.map(domain.allocate(LENGTH).unwrap(), Access::WRITE);
             tell(end, mapping.remotes()[0]);
             end.qp.receive(0, Memory::None).unwrap();
             mapping.note_invalidation(&end.next()).unwrap();

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use umlx5::soft::KeyFault;
 use umlx5::*;
 
-use crate::rig::{End, PAGE, Rig, contents, pattern};
+use crate::rig::{End, PAGE, Rig, contents, pattern, real_card};
 
 const BOTH: Access = Access::READ.union(Access::WRITE);
 
@@ -18,14 +18,14 @@ fn a_region_grants_its_access_until_it_is_deregistered() {
         let region = rig.near.register(buffer, Access::READ).unwrap();
         let first = region.remote();
         assert_eq!(rig.peer_reads(Remote::from_bytes(first.to_bytes())), Ok(pattern(3 * PAGE, 1)));
-        assert!(matches!(rig.peer_writes(first, b"no"), Err(KeyFault::Right(_))));
+        denied!(rig.peer_writes(first, b"no"), KeyFault::Right(_));
 
         let region = rig.near.register(region.deregister().unwrap(), Access::WRITE).unwrap();
         let second = region.remote();
-        assert!(matches!(rig.peer_writes(first, b"no"), Err(KeyFault::Tag(_))));
+        denied!(rig.peer_writes(first, b"no"), KeyFault::Tag(_));
         rig.peer_writes(second, &pattern(3 * PAGE, 2)).unwrap();
         let buffer = region.deregister().unwrap();
-        assert_eq!(rig.peer_writes(second, b"no"), Err(KeyFault::Free));
+        denied!(rig.peer_writes(second, b"no"), KeyFault::Free);
         assert_eq!(buffer[..], pattern(3 * PAGE, 2));
     }
 }
@@ -56,7 +56,7 @@ fn slices_share_a_region_and_keep_it() {
     let remote = slice.remote();
     assert_eq!(rig.peer_reads(remote.slice(8..16)).unwrap(), b"abcdefgh");
     drop(slice);
-    assert_eq!(rig.peer_reads(remote), Err(KeyFault::Free));
+    denied!(rig.peer_reads(remote), KeyFault::Free);
 }
 
 #[test]
@@ -110,21 +110,24 @@ fn reregistration_keeps_the_key() {
     let mut region = rig.near.register(rig.filled(PAGE, 1), Access::WRITE).unwrap();
     let old = region.remote();
     region.reregister(&rig.near, Access::READ).unwrap();
-    assert!(matches!(rig.peer_writes(old, b"no"), Err(KeyFault::Right(_))));
+    denied!(rig.peer_writes(old, b"no"), KeyFault::Right(_));
     assert_eq!(rig.peer_reads(old), Ok(pattern(PAGE, 1)));
 
     rejected!(region.replace(&rig.near, Vec::new(), BOTH), Error::Empty);
     refused!(region.reregister(&rig.far, BOTH), Error::Invalid(_));
     let first = region.replace(&rig.near, pattern(500, 2), BOTH).unwrap();
     assert_eq!((&first[..], region.remote().key), (&pattern(PAGE, 1)[..], old.key));
-    assert!(matches!(rig.peer_reads(old), Err(KeyFault::Range { .. })));
+    denied!(rig.peer_reads(old), KeyFault::Range { .. });
     assert_eq!(rig.peer_reads(region.remote()), Ok(pattern(500, 2)));
 
     let other = rig.near.device().domain().unwrap();
     region.reregister(&other, BOTH).unwrap();
-    assert!(matches!(rig.peer_reads(region.remote()), Err(KeyFault::Domain { .. })));
+    denied!(rig.peer_reads(region.remote()), KeyFault::Domain { .. });
     rejected!(rig.connect().0.qp.post(0, Op::send(region.slice(..))), Error::WrongDomain);
-    region.reregister(&rig.near, RegionOptions::new(BOTH).on_demand()).unwrap();
+    let options = RegionOptions::new(BOTH);
+    region
+        .reregister(&rig.near, if real_card().is_none() { options.on_demand() } else { options })
+        .unwrap();
     assert_eq!(rig.peer_reads(region.remote()), Ok(pattern(500, 2)));
 }
 
@@ -168,6 +171,7 @@ fn a_whole_address_space_reaches_plain_memory() {
         near.qp.receive(0, slice).unwrap();
         far.run(Op::send(Buffer::from(pattern(9000, 2))));
         drop(near.done());
-        assert_eq!((bytes, rig.peer_reads(remote)), (pattern(9000, 2), Err(KeyFault::Unknown)));
+        denied!(rig.peer_reads(remote), KeyFault::Unknown);
+        assert_eq!(bytes, pattern(9000, 2));
     }
 }

@@ -11,11 +11,16 @@ use umlx5::*;
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 pub(crate) const PAGE: usize = 4096;
 
+/// The device that the tests are to reach through rdma-core. It gives no typed causes.
+pub(crate) fn real_card() -> Option<String> {
+    std::env::var("UMLX5_TEST_DEVICE").ok()
+}
+
 /// `near` is under test, and `far` is its peer.
 pub(crate) struct Rig {
     pub(crate) near: Domain,
     pub(crate) far: Domain,
-    _fabric: TempDir,
+    _fabric: Option<TempDir>,
 }
 
 pub(crate) struct End {
@@ -24,14 +29,21 @@ pub(crate) struct End {
 }
 
 impl Rig {
+    /// On the card that [`real_card`] names, or else on the software one.
     pub(crate) fn new() -> Self {
-        Self::with(Device::options())
+        let Some(name) = real_card() else { return Self::with(Device::options()) };
+        Self::open(Device::options().name(name), None)
+    }
+
+    /// Always on the software card.
+    pub(crate) fn with(options: DeviceOptions) -> Self {
+        let fabric = TempDir::new().unwrap();
+        Self::open(options.fabric(fabric.path()), Some(fabric))
     }
 
     /// No keys are made in the background, so that commands can be counted.
-    pub(crate) fn with(options: DeviceOptions) -> Self {
-        let fabric = TempDir::new().unwrap();
-        let options = options.fabric(fabric.path()).cache_profile(Profile::Empty);
+    fn open(options: DeviceOptions, fabric: Option<TempDir>) -> Self {
+        let options = options.cache_profile(Profile::Empty);
         let [near, far] = [(); 2].map(|()| options.open().unwrap().domain().unwrap());
         Self { near, far, _fabric: fabric }
     }
@@ -48,24 +60,21 @@ impl Rig {
     }
 
     /// Has the peer carry out `op` on a new connection, and says what the near card thought of its key.
-    fn attempt(&self, op: Op<'_>) -> Result<Memory, KeyFault> {
+    fn attempt(&self, op: Op<'_>) -> Result<Memory, Option<KeyFault>> {
         let (near, far) = self.connect();
         far.qp.post(0, op).unwrap();
         let done = far.next();
         let Err(failure) = done.status else { return Ok(done.memory) };
         assert_eq!(failure.status, Status::RemoteAccess);
-        match eventually(|| near.qp.failure()).downcast_ref() {
-            Some(Fault::RemoteKey(_, fault)) => Err(fault.clone()),
-            other => panic!("{other:?}"),
-        }
+        Err(key_fault(&eventually(|| near.qp.failure())))
     }
 
-    pub(crate) fn peer_reads(&self, remote: Remote) -> Result<Vec<u8>, KeyFault> {
+    pub(crate) fn peer_reads(&self, remote: Remote) -> Result<Vec<u8>, Option<KeyFault>> {
         let read = self.attempt(Op::read(Buffer::from(vec![0; remote.length]), remote))?;
         Ok(read.into_buffer().unwrap().into())
     }
 
-    pub(crate) fn peer_writes(&self, remote: Remote, bytes: &[u8]) -> Result<(), KeyFault> {
+    pub(crate) fn peer_writes(&self, remote: Remote, bytes: &[u8]) -> Result<(), Option<KeyFault>> {
         self.attempt(Op::write(Buffer::from(bytes.to_vec()), remote)).map(drop)
     }
 
@@ -99,6 +108,22 @@ impl End {
         self.done()
     }
 
+    /// Maps memory for peers that are not told of it through this queue pair. On a real card its keys
+    /// work only once a later request has been carried out.
+    #[track_caller]
+    pub(crate) fn map(&self, memory: impl Into<Memory>, access: Access) -> Mapping {
+        let mapping = self.qp.map(memory, access).unwrap();
+        self.settle();
+        mapping
+    }
+
+    /// Waits for what has been posted without a completion, which the software card does at once.
+    pub(crate) fn settle(&self) {
+        if real_card().is_some() {
+            self.run(Op::write(b"", Remote::default()));
+        }
+    }
+
     /// The bytes that the next completion, which must be a success, has moved.
     #[track_caller]
     pub(crate) fn received(&self) -> Vec<u8> {
@@ -113,6 +138,15 @@ impl End {
             Vec::from(self.run(Op::read(into, remote)).into_buffer().unwrap())
         };
         remotes.iter().flat_map(read).collect()
+    }
+}
+
+/// What is wrong with the key that made a queue pair fail, unless the card is a real one.
+pub(crate) fn key_fault(cause: &Cause) -> Option<KeyFault> {
+    match cause.downcast_ref() {
+        Some(Fault::RemoteKey(_, fault)) => Some(fault.clone()),
+        None if real_card().is_some() => None,
+        _ => panic!("{cause:?}"),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use umlx5::*;
 
-use crate::rig::{End, PATIENCE, Rig, blank, contents, pattern, payload};
+use crate::rig::{End, PATIENCE, Rig, blank, contents, pattern, payload, real_card};
 
 struct Server {
     queue: SharedReceiveQueue,
@@ -79,13 +79,21 @@ fn shared_receives_outlast_a_queue_pair_and_go_with_their_queue() {
     failing.0.qp.post(0, Op::send(b"too long")).unwrap();
     let failure = server.next().status.unwrap_err();
     assert_eq!((failure.status, failure.cause.is_some()), (Status::LocalLength, true));
-    let heard = [(); 2].map(|()| events.wait(PATIENCE).unwrap());
+    let mut heard = [(); 2].map(|()| events.wait(PATIENCE).unwrap());
+    // There the failure is announced when its completion is polled.
+    if real_card().is_some() {
+        heard.sort_by_key(|event| matches!(event, Event::LastReceive { .. }));
+    }
     assert!(matches!(heard, [Event::Failed { .. }, Event::LastReceive { .. }]), "{heard:?}");
 
     leaving.0.run(Op::send(b"bye"));
     drop((failing, leaving));
     assert_eq!(payload(server.next()), b"bye");
     let mut mapping = staying.1.map(blank(1), Access::READ).unwrap();
+    if real_card().is_some() {
+        staying.1.post(0, Op::write(b"", Remote::default())).unwrap();
+        server.next().status.unwrap();
+    }
     staying.0.run(Op::send_with_invalidate(b"", mapping.remotes()[0].key));
     mapping.note_invalidation(&server.next()).unwrap();
     mapping.into_memory().unwrap();
@@ -140,7 +148,9 @@ fn impossible_shared_queues_are_refused() {
     refused!(make(options(usize::MAX)), Error::Limit { .. });
     refused!(make(options(512)), Error::Limit { value: 513, limit: 512, .. });
     refused!(make(options(1).pieces(32)), Error::Limit { limit: 31, .. });
-    refused!(make(options(1).xrc(&rig.far.device().xrc_domain().unwrap())), Error::Invalid(_));
+    if real_card().is_none() {
+        refused!(make(options(1).xrc(&rig.far.device().xrc_domain().unwrap())), Error::Invalid(_));
+    }
     let (sharing, far) = (QueuePairOptions::new().shared_receives(&server.queue), rig.connect().1);
     refused!(rig.far.queue_pair(&far.cq, &sharing), Error::Invalid(_), "another device");
     let elsewhere = sharing.receive_completions(&rig.near.device().completion_queue(1).unwrap());

@@ -6,7 +6,7 @@ use std::time::Duration;
 use umlx5::soft::Fault;
 use umlx5::*;
 
-use crate::rig::{End, PATIENCE, Rig, contents, eventually, pattern};
+use crate::rig::{End, PATIENCE, Rig, contents, eventually, pattern, real_card};
 
 #[test]
 fn messages_of_every_size_arrive_whole() {
@@ -186,10 +186,12 @@ fn a_failure_names_its_cause_and_flushes_the_rest() {
     }
     far.done();
     let Err(Error::Failed(failure)) = far.next().into_result() else { panic!("it should fail") };
-    assert!(failure.to_string().contains("9 bytes does not fit the 8"), "{failure}");
     assert_eq!(failure.status, Status::LocalLength);
-    let cause = failure.cause.unwrap();
-    assert!(matches!(cause.downcast_ref(), Some(Fault::ShortReceive { length: 9, room: 8 })));
+    if real_card().is_none() {
+        assert!(failure.to_string().contains("9 bytes does not fit the 8"), "{failure}");
+        let cause = failure.cause.unwrap();
+        assert!(matches!(cause.downcast_ref(), Some(Fault::ShortReceive { length: 9, room: 8 })));
+    }
 }
 
 #[test]

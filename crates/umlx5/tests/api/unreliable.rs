@@ -2,7 +2,7 @@
 
 use umlx5::*;
 
-use crate::rig::{End, PATIENCE, Rig, blank, contents, pattern};
+use crate::rig::{End, PATIENCE, Rig, blank, contents, pattern, real_card};
 
 fn connect(rig: &Rig) -> (End, End) {
     let options = QueuePairOptions::new().transport(Transport::Unreliable);
@@ -48,8 +48,11 @@ fn failed_sends_resume_while_receives_go_on() {
     far.run(Op::send(b"still"));
     assert_eq!(near.received(), b"still");
     near.qp.post(0, Op::send(b"lost")).unwrap();
+    // A real card would send what it has not flushed yet.
+    let flushed = real_card().map(|_| near.next());
     near.qp.resume().unwrap();
-    assert!(near.next().status.unwrap_err().cause.is_some() && near.qp.failure().is_none());
+    let flushed = flushed.unwrap_or_else(|| near.next());
+    assert!(flushed.status.unwrap_err().cause.is_some() && near.qp.failure().is_none());
     far.qp.receive(0, blank(8)).unwrap();
     near.run(Op::send(b"again"));
     assert_eq!(far.received(), b"again");

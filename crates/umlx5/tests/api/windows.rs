@@ -1,9 +1,9 @@
 //! Windows and indirect keys.
 
-use umlx5::soft::{Fault, KeyFault};
+use umlx5::soft::KeyFault;
 use umlx5::*;
 
-use crate::rig::{End, Rig, contents, eventually, pattern};
+use crate::rig::{End, Rig, contents, eventually, key_fault, pattern};
 
 fn bound(end: &End, window: Window, layout: impl Into<Layout>, access: Access) -> (Window, Remote) {
     end.qp.bind(9, window, layout, access).unwrap();
@@ -21,16 +21,17 @@ fn a_window_opens_part_of_a_closed_region() {
     let (region, window) = (region.unwrap(), rig.near.window(WindowKind::Type1).unwrap());
     let (window, first) = bound(&near, window, region.slice(10..20), Access::READ);
     assert_eq!(rig.peer_reads(first).unwrap(), pattern(100, 1)[10..20]);
-    assert!(matches!(rig.peer_reads(Remote { length: 11, ..first }), Err(KeyFault::Range { .. })));
-    assert!(matches!(rig.peer_writes(first, b"no"), Err(KeyFault::Right(_))));
+    denied!(rig.peer_reads(Remote { length: 11, ..first }), KeyFault::Range { .. });
+    denied!(rig.peer_writes(first, b"no"), KeyFault::Right(_));
 
     let (window, second) = bound(&near, window, region.slice(50..53), Access::WRITE);
-    assert!(matches!(rig.peer_reads(first), Err(KeyFault::Tag(_))));
+    denied!(rig.peer_reads(first), KeyFault::Tag(_));
     rig.peer_writes(second, b"yes").unwrap();
     let region = rejected!(region.deregister(), Error::Lent);
     near.qp.unbind(0, window).unwrap();
     let window = near.done().into_window().unwrap();
-    assert_eq!((window.remote(), rig.peer_writes(second, b"no")), (None, Err(KeyFault::Free)));
+    denied!(rig.peer_writes(second, b"no"), KeyFault::Free);
+    assert_eq!(window.remote(), None);
     assert_eq!(&region.deregister().unwrap()[50..53], b"yes");
     rejected!(near.qp.post(0, Op::send(window).range(..1)), Error::Range { .. });
 }
@@ -44,13 +45,13 @@ fn a_window_of_type_2_serves_one_peer_who_can_close_it() {
     let (window, _) = bound(&near, window, region.slice(..5), Access::READ);
     let (window, remote) = bound(&near, window, region.slice(..), Access::READ);
     assert_eq!(far.read(&[remote]), pattern(100, 1));
-    assert!(matches!(rig.peer_reads(remote), Err(KeyFault::Bound(_))));
+    denied!(rig.peer_reads(remote), KeyFault::Bound(_));
     let window = rejected!(other.qp.unbind(0, window), Error::WrongQueuePair);
 
     near.qp.receive(0, Memory::None).unwrap();
     far.run(Op::send_with_invalidate(Memory::None, remote.key));
     assert_eq!(near.next().invalidated_key(), Some(remote.key));
-    assert_eq!(rig.peer_reads(remote), Err(KeyFault::Free));
+    denied!(rig.peer_reads(remote), KeyFault::Free);
     near.qp.unbind(0, window).unwrap();
     let window = near.done().into_window().unwrap();
     let (_window, remote) = bound(&other, window, region.slice(90..), Access::READ);
@@ -66,10 +67,7 @@ fn a_peer_cannot_close_a_window_of_type_1() {
     near.qp.receive(0, Memory::None).unwrap();
     far.qp.post(0, Op::send_with_invalidate(Memory::None, remote.key)).unwrap();
     let cause = eventually(|| near.qp.failure());
-    assert!(matches!(
-        cause.downcast_ref(),
-        Some(Fault::RemoteKey(_, KeyFault::NoRemoteInvalidation))
-    ));
+    denied!(Err::<(), _>(key_fault(&cause)), KeyFault::NoRemoteInvalidation);
     assert_eq!(rig.peer_reads(remote).unwrap(), [1; 4]);
 }
 
@@ -86,7 +84,7 @@ fn an_indirect_key_joins_a_list() {
     far.qp.receive(0, rig.far.allocate(280).unwrap()).unwrap();
     drop(near.run(Op::send(window)));
     assert_eq!(far.done().into_buffer().unwrap()[..], expected);
-    assert_eq!(rig.peer_reads(remote), Err(KeyFault::Unknown));
+    denied!(rig.peer_reads(remote), KeyFault::Unknown);
     region.deregister().unwrap();
 }
 
@@ -153,7 +151,7 @@ fn a_flushed_binding_destroys_the_key_and_the_window_recovers() {
     near.qp.bind(0, window, region.slice(..), Access::READ).unwrap();
     let done = near.next();
     assert_eq!(done.status.unwrap_err().status, Status::Flushed);
-    assert_eq!(rig.peer_reads(old), Err(KeyFault::Unknown));
+    denied!(rig.peer_reads(old), KeyFault::Unknown);
     let window = done.memory.into_window().unwrap();
     let (_window, new) = bound(&rig.connect().0, window, region.slice(..), Access::READ);
     assert_eq!(rig.peer_reads(new).unwrap(), [7; 4]);

@@ -140,7 +140,7 @@ static void connect_to(struct endpoint *e)
     path = with(with(with(path, QPC + 0x40, 3, 3), QPC + 0x43, 5, 30), QPC + 0x4a8, 24, e->address.psn);
     for (unsigned opcode = RST2INIT; opcode <= RTR2RTS; opcode++)
         CHECK_EQ(modify(qp, with(path, 0, 16, opcode)), 0);
-    e->peer = (struct address){e->address.lid, qp.number, 0};
+    e->peer = (struct address){.lid = e->address.lid, .qpn = qp.number};
     bring_up_to(e, IBV_QPS_RTS);
 }
 
