@@ -23,6 +23,8 @@ use crate::qp::{Blame, Qp, Sending};
 use crate::{Fault, WqeFault};
 
 const ATOMIC_BYTES: usize = 8;
+/// Two copies of so many bytes, between cores, take longer than an answer does.
+const WORTH_A_WAIT: usize = 4096;
 
 /// Why a send queue stops.
 pub(super) enum Stop {
@@ -265,6 +267,9 @@ impl Requester<'_> {
         {
             return step;
         }
+        if opcode.is_plain_copy() && in_flight != 0 && self.waits_to_go_direct(index, packet) {
+            return Ok(Some(Stop::Stalled));
+        }
         if packet.remaining >= MIN_SPLIT
             && wqe.service == Service::RC
             && let Some(step) = self.split(index, wqe, message, packet, pieces)
@@ -314,6 +319,17 @@ impl Requester<'_> {
             .filter(|_| new != last)
             .for_each(|(index, _)| self.neighbours.announce(index));
         Ok(route.filter(|_| send.route == new))
+    }
+
+    /// Whether a write or read should let the sends before it be answered. It cannot overtake them
+    /// anyway, and can then be one plain copy where the link takes two. Were it to follow them on the
+    /// link, so would all of a storage target's data.
+    #[inline]
+    fn waits_to_go_direct(&self, index: usize, packet: Packet) -> bool {
+        let Neighbour { peer, sent, .. } = &self.neighbours[index];
+        packet.remaining >= WORTH_A_WAIT
+            && sent.back().is_some_and(|last| !last.packet.opcode.is_plain_copy())
+            && peer.shares_memory()
     }
 
     /// Copies the rest of a write or read, or returns `None` if the link is to carry `packet`.
