@@ -5,8 +5,8 @@ use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-/// About what sleeping and being woken through the card's thread cost.
-const SPIN: Duration = Duration::from_micros(50);
+/// Longer than the other end takes over a queue of small commands, or both would sleep in every round.
+const SPIN: Duration = Duration::from_micros(150);
 
 /// How long a thread has had no work.
 #[derive(Default)]

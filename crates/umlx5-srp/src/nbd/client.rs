@@ -21,7 +21,9 @@ use super::wire::{
 
 const INPUT: usize = 4 * MAX_MESSAGE;
 /// No request is taken while the others, and their replies, weigh this much.
-const MEMORY: usize = 4 << 20;
+const MEMORY: usize = 3 << 20;
+/// The kernel doubles it, or grants as much as it allows. More would only spill out of the caches.
+const SOCKET_BUFFER: usize = 512 << 10;
 /// What a request weighs besides its data.
 const OVERHEAD: usize = 16 << 10;
 const SLICES: usize = 128;
@@ -89,8 +91,7 @@ fn weight(header: &RequestHeader) -> usize {
 impl Client {
     pub(super) fn new(socket: UnixStream) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
-        // The kernel grants as much as it allows.
-        rustix::net::sockopt::set_socket_send_buffer_size(&socket, MEMORY / 4)?;
+        rustix::net::sockopt::set_socket_send_buffer_size(&socket, SOCKET_BUFFER)?;
         let (unread, upload, output, sent, weight) = Default::default();
         let (stage, input, ready) = (Stage::Greeted, vec![0; INPUT].into(), PollFlags::OUT);
         let mut client = Self { socket, stage, input, unread, upload, output, sent, ready, weight };

@@ -103,26 +103,41 @@ impl<'a> Channel<'a> {
     fn run(&mut self, messages: &Receiver<Message>) -> Result<std::convert::Infallible, End> {
         let (mut idle, waker) = (Idle::default(), unparker());
         loop {
-            if let Ok(message) = messages.try_recv() {
-                self.heed(message)?;
-            } else if let Some(completion) = self.wire.cq.poll() {
-                self.complete(completion)?;
-            } else if idle.spins() {
-                continue;
-            } else if let Poll::Ready(completion) =
-                self.wire.cq.poll_next(&mut Context::from_waker(&waker))
-            {
-                self.complete(completion)?;
-            } else {
-                self.sleep()?;
-                continue;
-            }
-            idle.end();
-            self.tasks.start_waiting()?;
-            while let Some(response) = self.tasks.responses.pop_front() {
-                self.respond(response)?;
+            if self.round(messages)? {
+                idle.end();
+            } else if !idle.spins() {
+                match self.wire.cq.poll_next(&mut Context::from_waker(&waker)) {
+                    Poll::Ready(completion) => self.complete(completion)?,
+                    Poll::Pending => self.sleep()?,
+                }
             }
         }
+    }
+
+    /// Does some of what there is to do, and says whether there was any.
+    ///
+    /// The software card moves data with one copy, not two, only while nothing that was sent awaits its
+    /// acknowledgement. So the disk's work and a poll come between the responses and the next transfers.
+    fn round(&mut self, messages: &Receiver<Message>) -> Result<bool, End> {
+        let mut worked = self.listen(messages)? | self.respond()?;
+        if self.tasks.start_waiting()? {
+            self.listen(messages)?;
+            worked = true;
+        }
+        Ok(self.tasks.post_transfers()? | worked)
+    }
+
+    fn listen(&mut self, messages: &Receiver<Message>) -> Result<bool, End> {
+        let mut heard = false;
+        for message in messages.try_iter() {
+            self.heed(message)?;
+            heard = true;
+        }
+        while let Some(completion) = self.wire.cq.poll() {
+            self.complete(completion)?;
+            heard = true;
+        }
+        Ok(heard)
     }
 
     fn sleep(&mut self) -> Result<(), End> {
@@ -219,9 +234,14 @@ impl<'a> Channel<'a> {
         crate::narrow(credits)
     }
 
-    fn respond(&mut self, response: Response) -> Result<(), End> {
-        Response { credits: self.give_credits(1), ..response }.encode(&mut self.unit);
-        Ok(self.wire.connection.post(0, Op::send(&self.unit[..]).unsignalled())?)
+    fn respond(&mut self) -> Result<bool, End> {
+        let (wire, has_any) = (self.wire.clone(), !self.tasks.responses.is_empty());
+        let mut batch = wire.connection.batch();
+        while let Some(response) = self.tasks.responses.pop_front() {
+            Response { credits: self.give_credits(1), ..response }.encode(&mut self.unit);
+            batch.post(0, Op::send(&self.unit[..]).unsignalled())?;
+        }
+        Ok(has_any)
     }
 
     fn say_goodbye(&self, reason: LogoutReason) {

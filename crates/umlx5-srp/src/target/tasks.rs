@@ -23,6 +23,10 @@ use crate::scsi::{Sense, Status};
 
 /// Tasks wait while those that have begun hold this many bytes.
 const MEMORY: usize = 8 << 20;
+/// How many tasks begin in one round, and after how many bytes no more do. Two rounds fit in a
+/// usual queue, so that the initiator works on one while the target works on the next.
+const ROUND_TASKS: usize = 16;
+const ROUND_BYTES: usize = 256 << 10;
 const OUT: usize = 0;
 const IN: usize = 1;
 
@@ -69,6 +73,8 @@ pub(super) struct Tasks<'a> {
     workers: Workers,
     all: Slab<Task>,
     waiting: VecDeque<usize>,
+    /// The next RDMA operations, each with its task.
+    transfers: Vec<(usize, Op<'static>)>,
     /// The bytes of the tasks that have begun.
     memory: usize,
     /// An ordered task has begun, and runs alone.
@@ -106,11 +112,13 @@ impl<'a> Tasks<'a> {
         attentions: &'a Attentions,
         workers: Workers,
     ) -> Self {
-        let (all, waiting, responses, memory, is_exclusive, aborted) = Default::default();
+        let (all, waiting, transfers, responses, memory, is_exclusive, aborted) =
+            Default::default();
         Self {
             workers,
             all,
             waiting,
+            transfers,
             memory,
             is_exclusive,
             wire,
@@ -155,20 +163,26 @@ impl<'a> Tasks<'a> {
         }
     }
 
-    pub(super) fn start_waiting(&mut self) -> Result<()> {
-        while let Some(&index) = self.waiting.front() {
+    /// Begins a round of the tasks that wait, and says whether there were any.
+    pub(super) fn start_waiting(&mut self) -> Result<bool> {
+        let (mut begun, mut bytes) = (0, 0);
+        while begun < ROUND_TASKS
+            && bytes < ROUND_BYTES
+            && let Some(&index) = self.waiting.front()
+        {
             let is_alone = self.all.len() == self.waiting.len();
             let task = &mut self.all[index];
             if !is_alone && (self.is_exclusive || task.is_ordered || self.memory >= MEMORY) {
                 break;
             }
             self.waiting.pop_front();
+            (begun, bytes) = (begun + 1, bytes + task.size());
             (self.memory, self.is_exclusive) = (self.memory + task.size(), task.is_ordered);
             match &mut task.source {
                 Source::Pieces(_) => self.begin(index)?,
                 Source::Table(table, _) => {
                     let buffer = self.wire.domain.allocate_dirty(table.length)?;
-                    self.wire.connection.post(index as u64, Op::read(buffer, *table))?;
+                    self.transfers.push((index, Op::read(buffer, *table)));
                 }
                 Source::Immediate(data) => {
                     let data = std::mem::take(data);
@@ -176,7 +190,14 @@ impl<'a> Tasks<'a> {
                 }
             }
         }
-        Ok(())
+        Ok(begun != 0)
+    }
+
+    /// Posts the RDMA operations that are due, and says whether there were any.
+    pub(super) fn post_transfers(&mut self) -> Result<bool> {
+        let (mut batch, has_any) = (self.wire.connection.batch(), !self.transfers.is_empty());
+        self.transfers.drain(..).try_for_each(|(index, op)| batch.post(index as u64, op))?;
+        Ok(has_any)
     }
 
     /// Goes on with a task whose pieces are known.
@@ -197,7 +218,8 @@ impl<'a> Tasks<'a> {
             task.moved += piece.length.min(data.len() - start);
             if piece.length != 0 {
                 let op = if fetches { Op::read(data, piece) } else { Op::write(data, piece) };
-                return Ok(self.wire.connection.post(index as u64, op.range(start..task.moved))?);
+                self.transfers.push((index, op.range(start..task.moved)));
+                return Ok(());
             }
         }
         if fetches {
