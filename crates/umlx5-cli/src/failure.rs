@@ -54,9 +54,7 @@ impl Failure {
 
     /// Prints the line and returns the exit status.
     pub(crate) fn report(&self) -> i32 {
-        let line = format!("umlx5: {}\n", printable(&self.message));
-        // The status still tells a caller who has closed standard error.
-        let _ = io::stderr().write_all(line.as_bytes());
+        say(&self.message);
         self.status
     }
 }
@@ -65,6 +63,12 @@ impl From<anyhow::Error> for Failure {
     fn from(error: anyhow::Error) -> Self {
         Self { status: OUR_FAILURE, message: format!("{error:#}") }
     }
+}
+
+/// Prints one line on standard error.
+pub(crate) fn say(message: &str) {
+    // The status still tells a caller who has closed standard error.
+    let _ = io::stderr().write_all(format!("umlx5: {}\n", printable(message)).as_bytes());
 }
 
 /// Keeps only an error's own line, for one that names its cause and also chains to it.

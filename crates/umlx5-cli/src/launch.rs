@@ -4,12 +4,15 @@ use std::env;
 use std::ffi::OsString;
 
 use anyhow::{Context, Result};
-use umlx5_fabric::{FABRIC_VAR, TRACER_VAR};
+use umlx5_fabric::{FABRIC_VAR, Fabric, TRACER_VAR};
 use umlx5_nic::PCAP_VAR;
 use umlx5_soft::{FAULT_VAR, PROFILE_VAR};
 
 use crate::device_options::{DeviceOptions, inherited_fabric};
+use crate::reporting::ReportingOptions;
 use crate::{environment, fault, library};
+
+pub(crate) type Variables = Vec<(&'static str, OsString)>;
 
 #[derive(clap::Args)]
 pub(crate) struct Launch {
@@ -25,6 +28,9 @@ pub(crate) struct Launch {
     /// repeated [default: $UMLX5_FAULT]
     #[arg(long = "fault", value_name = "SPEC")]
     faults: Vec<String>,
+
+    #[command(flatten)]
+    pub(crate) reporting: ReportingOptions,
 }
 
 impl Launch {
@@ -33,7 +39,7 @@ impl Launch {
     pub(crate) fn prepare(
         &self,
         own_tracer: impl FnOnce() -> Result<String>,
-    ) -> Result<Vec<(&'static str, OsString)>> {
+    ) -> Result<(Fabric, Variables)> {
         // A wrong name is refused here, and not when the program opens the device.
         match &self.cache_profile {
             Some(name) => umlx5_soft::profile_named(name)?,
@@ -68,6 +74,7 @@ impl Launch {
         variables.extend(faults.map(|plan| (FAULT_VAR, plan)));
         let capture = self.device.start_capture()?.map(OsString::from).or(env::var_os(PCAP_VAR));
         variables.extend(capture.map(|path| (PCAP_VAR, path)));
-        Ok(variables)
+        variables.extend(self.reporting.variables()?);
+        Ok((fabric, variables))
     }
 }

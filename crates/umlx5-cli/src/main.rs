@@ -9,17 +9,22 @@
 mod cache;
 mod cards;
 mod device_options;
+mod doctor;
 mod environment;
 mod failure;
 mod fault;
 mod launch;
 mod library;
 mod os;
+mod reporting;
 mod run;
 mod selftest;
 mod shell;
 mod srp;
+mod status;
+mod supervisor;
 mod targets;
+mod verdict;
 
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
@@ -38,6 +43,8 @@ struct Cli {
 enum Command {
     Run(run::Run),
     Env(shell::Env),
+    Status(status::Status),
+    Doctor(doctor::Doctor),
     Cache(cache::Cache),
     Fault(fault::Fault),
     #[command(subcommand)]
@@ -57,6 +64,8 @@ fn dispatch() -> Result<(), Failure> {
     match cli.command {
         Command::Run(run) => match run.execute()? {},
         Command::Env(env) => Ok(env.execute()?),
+        Command::Status(status) => Ok(status.execute()?),
+        Command::Doctor(doctor) => Ok(doctor.execute()?),
         Command::Cache(cache) => Ok(cache.execute()?),
         Command::Srp(srp) => Ok(srp.execute()?),
         Command::Fault(fault) => Ok(fault.execute()?),

@@ -19,7 +19,7 @@ impl Env {
     pub(crate) fn execute(self) -> Result<()> {
         let mut script = Vec::new();
         // This process ends at once, so it can be nobody's tracer.
-        for (name, value) in self.launch.prepare(|| Ok(String::new()))? {
+        for (name, value) in self.launch.prepare(|| Ok(String::new()))?.1 {
             // Between single quotes, only a single quote means anything.
             let pieces: Vec<_> = value.as_bytes().split(|&byte| byte == b'\'').collect();
             let quoted = pieces.join(&br"'\''"[..]);

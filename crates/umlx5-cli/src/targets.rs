@@ -27,6 +27,10 @@ pub(crate) struct Target {
 }
 
 impl Selection {
+    pub(crate) fn names_a_fabric(&self) -> bool {
+        self.fabric.is_some() || inherited_fabric().is_some()
+    }
+
     pub(crate) fn fabrics(&self) -> Result<Vec<Fabric>> {
         let named = |directory: &Path| Fabric::join(directory).map(|fabric| vec![fabric]);
         let directory = self.fabric.clone().or_else(inherited_fabric);

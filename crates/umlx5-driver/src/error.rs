@@ -63,12 +63,21 @@ pub enum Error {
     #[error("a bucket's size, {size}, cannot be below the {in_use} keys that are in use")]
     SizeBelowUse { size: usize, in_use: usize },
 
-    #[error("a queue pair cannot go from {from:?} to {to:?}")]
+    #[error("a queue pair cannot go from {from} to {to}")]
     Transition { from: QpState, to: QpState },
-    #[error("going from {from:?} to {to:?} needs {missing:?} too")]
+    #[error("going from {from} to {to} needs {} too", named(*missing))]
     MissingAttributes { from: QpState, to: QpState, missing: Mask },
-    #[error("going from {from:?} to {to:?} does not take {extra:?}")]
+    #[error("going from {from} to {to} does not take {}", named(*extra))]
     ExtraAttributes { from: QpState, to: QpState, extra: Mask },
+}
+
+/// The attributes of `mask`, as verbs names them.
+fn named(mask: Mask) -> String {
+    let name = |one: Mask| match one.iter_names().next() {
+        Some((name, _)) => format!("IBV_QP_{name}"),
+        None => format!("{:#x}", one.bits()),
+    };
+    mask.iter().map(name).collect::<Vec<_>>().join(" | ")
 }
 
 fn because(cause: Option<&Cause>) -> String {

@@ -39,7 +39,7 @@ pub use life::Life;
 pub use link::{Arrival, Header, Inbound, MAX_PAYLOAD, Outbound, Payload, Room, Seizure};
 pub use member::{Member, MemberId, Peer};
 pub use names::{Names, Note, Occupant};
-pub use restartable::{Guard, Interrupted};
+pub use restartable::{Guard, Interrupted, is_supported as has_restartable_sequences};
 pub use segment::{Segment, Spot};
 pub use settings::Settings;
 pub use stake::Stake;

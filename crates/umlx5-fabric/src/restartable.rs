@@ -20,7 +20,8 @@ unsafe extern "C" {
 const STRIDE: usize = 256;
 const WORD: usize = size_of::<u64>();
 
-pub(crate) fn is_supported() -> bool {
+/// Whether the C library has registered restartable sequences with the kernel.
+pub fn is_supported() -> bool {
     __rseq_size != 0
 }
 

@@ -229,3 +229,17 @@ impl QpContext {
         if self.no_send_queue() { 0 } else { BLOCK << self.log_send_size() }
     }
 }
+
+/// The name that verbs has for it.
+impl std::fmt::Display for QpState {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match *self {
+            Self::READY_TO_RECEIVE => f.write_str("RTR"),
+            Self::READY_TO_SEND => f.write_str("RTS"),
+            Self::SEND_ERROR => f.write_str("SQE"),
+            Self::DRAINED | Self::DRAINING => f.write_str("SQD"),
+            Self::ERROR => f.write_str("ERR"),
+            other => write!(f, "{other:?}"),
+        }
+    }
+}

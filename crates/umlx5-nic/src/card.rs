@@ -20,7 +20,7 @@ use crate::memory::Maps;
 use crate::model::{Choice, ChoiceError};
 use crate::roce::{self, Capture, PCAP_VAR, Socket};
 use crate::thread::{self, Polls};
-use crate::{MemoryChange, PrivateFd, Segment, Steering};
+use crate::{Inventory, MemoryChange, PrivateFd, Remark, Segment, Steering, Witness};
 
 /// After this many fruitless polls the poller sees to timers and lets others run, since its peer may
 /// be waiting for this very processor.
@@ -58,6 +58,7 @@ pub struct Card {
 pub(crate) struct Shared {
     engine: Mutex<Engine>,
     handler: OnceLock<EventHandler>,
+    witness: OnceLock<Arc<dyn Witness>>,
     pub(crate) answerer: OnceLock<Answerer>,
     pub(crate) polls: Polls,
     pub(crate) closing: AtomicBool,
@@ -86,6 +87,7 @@ impl Shared {
         let result = work(&mut engine);
         let core = &engine.core;
         if !core.reports.events.is_empty()
+            || !core.keys.changes.list.is_empty()
             || core.should_yield
             || engine.wants_thread
             || core.reports.wants_timer
@@ -103,11 +105,15 @@ impl Shared {
         let should_yield = std::mem::take(&mut engine.core.should_yield);
         let wants_thread = std::mem::take(&mut engine.wants_thread) || !engine.runnable.is_empty();
         let wants_timer = std::mem::take(&mut engine.core.reports.wants_timer);
+        let changes = std::mem::take(&mut engine.core.keys.changes.list);
         drop(engine);
         if wants_timer {
             self.member.attention().insist();
         } else if wants_thread {
             self.member.attention().notify();
+        }
+        if let Some(witness) = self.witness.get() {
+            changes.into_iter().for_each(|(key, is_live)| witness.key_changed(key, is_live));
         }
         if let Some(handler) = self.handler.get() {
             events.into_iter().for_each(handler);
@@ -147,6 +153,7 @@ impl Card {
         let shared = Arc::new(Shared {
             engine: Mutex::new(engine),
             handler: OnceLock::new(),
+            witness: OnceLock::new(),
             answerer: OnceLock::new(),
             polls: Polls::default(),
             closing: AtomicBool::new(false),
@@ -187,6 +194,25 @@ impl Card {
     /// within them. It fails if the fabric's file system has no room.
     pub fn share(&self, length: usize) -> Result<Segment, umlx5_fabric::Error> {
         Segment::new(&self.shared, length)
+    }
+
+    /// Sets who hears its remarks. Only the first call counts.
+    pub fn set_witness(&self, witness: Arc<dyn Witness>) {
+        let witness = self.shared.witness.get_or_init(|| witness);
+        self.shared.run(|engine| {
+            engine.core.keys.changes.are_wanted = witness.traces_keys();
+            engine.core.witness = Some(witness.clone());
+        });
+    }
+
+    /// Passes on a remark from the layers above.
+    pub fn remark(&self, remark: &Remark) {
+        self.shared.witness.get().into_iter().for_each(|witness| witness.remark(remark));
+    }
+
+    /// What it holds: `take` objects of each kind, after the first `skip`.
+    pub fn inventory(&self, skip: usize, take: usize) -> Inventory {
+        self.shared.run(|engine| engine.inventory(skip, take))
     }
 
     /// Sets the faults of `plan`, but for those that are the driver's.

@@ -284,6 +284,22 @@ impl Reports {
     }
 
     /// Takes a request for an event that software announces.
+    /// How many entries a CQ has.
+    pub(crate) fn size(&self, number: Cqn) -> Option<u32> {
+        self.find(number).map(|slot| self.cqs[slot.0].size)
+    }
+
+    /// Stands for the next entry that will be written.
+    pub(crate) fn mark(&self, slot: CqSlot) -> u32 {
+        self.cqs[slot.0].produced
+    }
+
+    /// Whether software has consumed the entry that `mark` stands for.
+    pub(crate) fn has_consumed_past(&mut self, slot: CqSlot, mark: u32) -> bool {
+        let cq = &mut self.cqs[slot.0];
+        cq.read_consumer() < cq.produced.wrapping_sub(mark)
+    }
+
     pub(crate) fn arm(&mut self, number: Cqn, solicited_only: bool) {
         let Some(slot) = self.find(number) else { return };
         let cq = &self.cqs[slot.0];

@@ -12,7 +12,6 @@ use umlx5_hw::caps::Port;
 use umlx5_hw::qp::QpState;
 use umlx5_hw::{QpAlarm, Qpn};
 
-use crate::Fault;
 use crate::command::{Numbers, UserMemory};
 use crate::cq::Reports;
 use crate::inject::Injector;
@@ -25,6 +24,7 @@ use crate::roce::{Capture, Medium};
 use crate::srq::Srq;
 use crate::transport::{Lookouts, Steering, Wire, WqeBuffer};
 use crate::watch::Watch;
+use crate::{Fault, Witness};
 
 /// How often doorbell records are swept and dead neighbours dropped.
 const HOUSEKEEPING: Duration = Duration::from_millis(10);
@@ -59,6 +59,8 @@ pub(crate) struct Engine {
     pub(crate) wants_thread: bool,
     /// How many polls in a row have found nothing to do.
     pub(crate) idle_polls: u32,
+    /// How many requests have failed or been refused.
+    pub(crate) failures: u64,
     attempts: u64,
     next_housekeeping: Instant,
 }
@@ -77,6 +79,7 @@ pub(crate) struct Core {
     pub(crate) srqs: Board<Box<Srq>>,
     pub(crate) reports: Reports,
     pub(crate) lookouts: Lookouts,
+    pub(crate) witness: Option<Arc<dyn Witness>>,
     pub(crate) steering: Option<Steering>,
     /// A coarse clock: how often housekeeping has been done.
     pub(crate) rounds: u32,
@@ -117,6 +120,7 @@ impl Engine {
                 is_dead: false,
                 keys: Keys::new(member, caps),
                 srqs: Board::new(member, Space::SharedQueues),
+                witness: None,
                 steering: None,
                 rounds: 0,
                 reports: Reports::default(),
@@ -137,6 +141,7 @@ impl Engine {
             watch: Watch::default(),
             wants_thread: false,
             idle_polls: 0,
+            failures: 0,
             attempts: 0,
             next_housekeeping: now + HOUSEKEEPING,
         }

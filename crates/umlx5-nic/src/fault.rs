@@ -2,6 +2,7 @@
 
 #![expect(missing_docs, reason = "the messages are the documentation")]
 
+use std::fmt;
 use std::ops::Range;
 
 use umlx5_hw::cq::Syndrome;
@@ -29,7 +30,7 @@ pub enum Fault {
     RemoteMemory(Inaccessible),
     #[error("cannot rewrite key {0}: {1}")]
     Umr(Mkey, UmrFault),
-    #[error("the queue pair does not accept {0:?} from its peer")]
+    #[error("the queue pair's access flags do not let its peer {0:?}")]
     NotEnabled(Opcode),
     #[error("an atomic operation needs 8 aligned bytes, not those at {0:#x}")]
     Misaligned(usize),
@@ -37,7 +38,7 @@ pub enum Fault {
     NoSharedQueue(u32),
     #[error("a packet from the peer makes no sense")]
     BadPacket,
-    #[error("the peer refused the request with {0:?}")]
+    #[error("the peer refused it: {}", suspects(*.0))]
     Refused(Syndrome),
     #[error("queue pair {0} does not answer: it is gone, not ready, or connected differently")]
     Unanswered(Qpn),
@@ -79,6 +80,38 @@ impl Fault {
     }
 }
 
+/// All that a requester can tell from a NAK.
+fn suspects(nak: Syndrome) -> &'static str {
+    match nak {
+        Syndrome::REMOTE_ACCESS => "the key is not valid there for this range and this right",
+        Syndrome::REMOTE_INVALID_REQUEST => {
+            "its receive buffer is too short, or its queue pair does not take such a request"
+        }
+        _ => "it could not use its own receive buffer or queues",
+    }
+}
+
+/// How an access misses what a key covers.
+fn outside(address: usize, length: usize, start: usize, covered: usize) -> String {
+    let access = format!("an access of {} at {address:#x}", Bytes(length));
+    let Some(offset) = address.checked_sub(start) else {
+        return format!("{access} starts {} before the key", Bytes(start - address));
+    };
+    match offset.checked_add(length) {
+        Some(end) => format!("{access} ends {} past the key", Bytes(end.saturating_sub(covered))),
+        None => format!("{access} wraps round the address space past the key"),
+    }
+}
+
+/// A number of bytes, with its unit.
+pub(crate) struct Bytes(pub(crate) usize);
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} byte{}", self.0, if self.0 == 1 { "" } else { "s" })
+    }
+}
+
 /// Memory that a key permits but that is not pinned turned out not to be there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the memory at {0:#x} is not mapped, or not for this access")]
@@ -104,19 +137,19 @@ pub enum WqeFault {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum KeyFault {
-    #[error("no such key exists")]
+    #[error("it has been destroyed, or was never this device's")]
     Unknown,
-    #[error("it has been replaced by {0}")]
+    #[error("it is out of date, and has been replaced by {0}")]
     Tag(Mkey),
-    #[error("it has been invalidated")]
+    #[error("it has been deregistered or invalidated")]
     Free,
-    #[error("it belongs to domain {key}, and the queue pair to {queue_pair}")]
+    #[error("it belongs to protection domain {key}, and the queue pair to {queue_pair}")]
     Domain { key: Pdn, queue_pair: Pdn },
     #[error("it is bound to queue pair {0}")]
     Bound(Qpn),
-    #[error("it lacks the right {0:?}")]
+    #[error("it lacks the right {}", .0.iter_names().map(|(name, _)| name).collect::<Vec<_>>().join(" | "))]
     Right(Rights),
-    #[error("{length} bytes at {address:#x} are outside the {covered} bytes at {start:#x}")]
+    #[error("{}, which covers {} at {start:#x}", outside(*address, *length, *start, *covered), Bytes(*covered))]
     Range { address: usize, length: usize, start: usize, covered: usize },
     #[error("its table has no entry for {0:#x}")]
     Untranslated(usize),
@@ -124,7 +157,7 @@ pub enum KeyFault {
     Piece(Mkey, Box<KeyFault>),
     #[error("indirect keys nest deeper than {0}")]
     TooDeep(u8),
-    #[error("its memory at {0:#x} was unmapped after it was registered")]
+    #[error("its memory at {0:#x} was unmapped or replaced after it was registered")]
     Unmapped(usize),
     #[error("on-demand key {key} has no pages for {range:#x?}")]
     Absent { key: Mkey, range: Range<usize>, write: bool },

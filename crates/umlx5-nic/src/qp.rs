@@ -17,7 +17,7 @@ use crate::cq::{CqSlot, Reports};
 use crate::engine::{Core, Engine};
 use crate::key::Access;
 use crate::srq::Srq;
-use crate::transport::{Landing, Mirror, Paging, QpNotice, Remote, Retry, Sabotage};
+use crate::transport::{Hazards, Landing, Mirror, Paging, QpNotice, Remote, Retry, Sabotage};
 
 pub(crate) struct Qp {
     pub(crate) number: Qpn,
@@ -70,6 +70,7 @@ pub(crate) struct Sending {
     pub(crate) landing: Landing,
     pub(crate) mirror: Mirror,
     pub(crate) retry: Retry,
+    pub(crate) hazards: Hazards,
     pub(crate) sabotage: Sabotage,
     pub(crate) paging: Paging,
 }
@@ -280,6 +281,13 @@ impl Engine {
     /// Puts a queue pair in the error state, and reports `fault` through `blame`.
     #[cold]
     pub(crate) fn fail(&mut self, qpn: Qpn, blame: Blame, fault: Fault) {
+        self.explain(qpn, Some(blame), None, &fault);
+        self.fail_explained(qpn, blame, fault);
+    }
+
+    /// As [`Self::fail`], for a caller that knows what the peer asked and has said so.
+    #[cold]
+    pub(crate) fn fail_explained(&mut self, qpn: Qpn, blame: Blame, fault: Fault) {
         let unreliable = self.qps.get(qpn.0).is_some_and(|qp| !qp.context.service().is_reliable());
         // Without acknowledgements, a failed send need not stop what is received.
         let sends_only = unreliable && matches!(blame, Blame::Send(_));

@@ -13,6 +13,7 @@ compile_error!("the hooks are written for x86-64 Linux with glibc");
 mod allocator;
 mod descriptors;
 mod device;
+mod exit;
 mod fabric_dir;
 mod fork;
 mod interpose;

@@ -8,7 +8,8 @@ use umlx5_driver::Device;
 use umlx5_driver::cache::{BucketReport, Tuning};
 use umlx5_fabric::{Fabric, Peer};
 
-use crate::SoftDevice;
+use crate::status::{self, Status};
+use crate::{SoftDevice, faults};
 
 /// How long a process may take to notice a question before it counts as stopped.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -34,6 +35,8 @@ enum Question {
     Apply(Change),
     /// Sets the faults of a plan.
     Inject(String),
+    /// With the objects after the first so many of each kind.
+    Status(usize),
 }
 
 /// The cache of one open device.
@@ -111,6 +114,20 @@ pub fn inject(fabric: &Fabric, peer: &Peer, plan: &str) -> Result<(), ControlErr
     ask(fabric, peer, &Question::Inject(plan.to_owned()))
 }
 
+/// Asks `peer` what it holds, listing at `most` so many objects of each kind.
+pub fn status(fabric: &Fabric, peer: &Peer, most: usize) -> Result<Status, ControlError> {
+    let mut all: Status = ask(fabric, peer, &Question::Status(0))?;
+    let count = all.queue_pair_count.max(all.region_count).min(most);
+    for skip in (status::PAGE..count).step_by(status::PAGE) {
+        let more: Status = ask(fabric, peer, &Question::Status(skip))?;
+        all.queue_pairs.extend(more.queue_pairs);
+        all.regions.extend(more.regions);
+    }
+    all.queue_pairs.truncate(most);
+    all.regions.truncate(most);
+    Ok(all)
+}
+
 fn ask<T: DeserializeOwned>(
     fabric: &Fabric,
     peer: &Peer,
@@ -121,17 +138,24 @@ fn ask<T: DeserializeOwned>(
     serde_json::from_slice::<Result<T, String>>(&answer)?.map_err(ControlError::Refused)
 }
 
-pub(crate) fn answer(question: &[u8], open: Option<SoftDevice>) -> Vec<u8> {
+pub(crate) fn answer(
+    question: &[u8],
+    open: Option<SoftDevice>,
+    serves_connections: bool,
+) -> Vec<u8> {
     let answer = || -> Result<serde_json::Value, Box<dyn std::error::Error>> {
-        let SoftDevice { device, card } = &open.ok_or("its device is closing")?;
+        let open @ SoftDevice { device, card } = &open.ok_or("its device is closing")?;
         let tuning =
             |Change { size, limit, reset_misses, .. }| Tuning { size, limit, reset_misses };
         match serde_json::from_slice(question)? {
             Question::Report => {}
             Question::Check(change) => device.cache().check(change.order, tuning(change))?,
             Question::Apply(change) => device.cache().tune(change.order, tuning(change))?,
+            Question::Status(skip) => {
+                return Ok(serde_json::to_value(Status::of(open, skip, serves_connections))?);
+            }
             Question::Inject(plan) => {
-                crate::inject(device, card, &plan.parse()?);
+                crate::inject(device, card, &faults::applicable(plan.parse()?, serves_connections));
                 return Ok(().into());
             }
         }
@@ -147,7 +171,7 @@ pub(crate) fn program() -> String {
 }
 
 impl CacheReport {
-    fn of(device: &Device) -> Self {
+    pub(crate) fn of(device: &Device) -> Self {
         let uncached = device.uncached();
         Self {
             program: program(),

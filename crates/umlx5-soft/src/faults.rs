@@ -24,3 +24,17 @@ pub fn inject(device: &Device, card: &Card, plan: &Plan) {
         card.inject(plan);
     }
 }
+
+/// A device that only serves connections shares the fate of the port and the card. The other faults
+/// are for what the program itself asks.
+pub(crate) fn applicable(mut plan: Plan, serves_connections: bool) -> Plan {
+    use Injection::*;
+    plan.0.retain(|fault| {
+        !serves_connections
+            || matches!(
+                fault,
+                Drop(_) | Delay(_) | Seed(_) | PortDown(_) | PortUp(_) | KillCard(_) | None
+            )
+    });
+    plan
+}

@@ -6,6 +6,9 @@
 mod connections;
 pub mod control;
 mod faults;
+mod journal;
+mod origins;
+pub mod status;
 
 use std::sync::Arc;
 
@@ -15,6 +18,7 @@ use umlx5_fabric::Fabric;
 use umlx5_nic::Card;
 
 pub use faults::{FAULT_VAR, faults_from_environment, inject};
+pub use journal::{BACKTRACE_VAR, EXPLAIN_VAR, LEAKS_VAR, LOG_VAR, Reporting, TALLY_VAR, Tally};
 
 /// The variable that names the cache profile of the devices that a process opens.
 pub const PROFILE_VAR: &str = "UMLX5_CACHE_PROFILE";
@@ -57,14 +61,32 @@ pub struct SoftDevice {
 impl SoftDevice {
     /// Joins `fabric` on its card `device`, and starts a driver on that.
     pub fn open(fabric: &Fabric, device: u8, profile: Profile) -> Result<Self, OpenError> {
+        Self::open_as(fabric, device, profile, false)
+    }
+
+    /// Opens one that the program does not see, to serve its connection management.
+    pub fn open_for_connections(fabric: &Fabric) -> Result<Self, OpenError> {
+        Self::open_as(fabric, 0, Profile::Empty, true)
+    }
+
+    fn open_as(
+        fabric: &Fabric,
+        device: u8,
+        profile: Profile,
+        serves_connections: bool,
+    ) -> Result<Self, OpenError> {
         let faults = faults_from_environment()?;
         let card = Arc::new(Card::open(fabric, device)?);
         let device = Device::open(card.clone(), profile)?;
-        inject(&device, &card, &faults);
+        inject(&device, &card, &faults::applicable(faults, serves_connections));
         let asked = (Arc::downgrade(&device), Arc::downgrade(&card));
         card.on_question(Box::new(move |question| {
             let open = asked.0.upgrade().zip(asked.1.upgrade());
-            control::answer(question, open.map(|(device, card)| Self { device, card }))
+            control::answer(
+                question,
+                open.map(|(device, card)| Self { device, card }),
+                serves_connections,
+            )
         }));
         Ok(Self { device, card })
     }

@@ -12,7 +12,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::abi::uverbs::{Attribute, Header, attribute};
 use crate::errno::{Failure, valid};
-use crate::{sysfs, verbs};
+use crate::{explain, sysfs, verbs};
 
 /// `RDMA_VERBS_IOCTL`, the one request that carries every command.
 pub const VERBS_IOCTL: u64 = rustix::ioctl::opcode::read_write::<Header>(0x1b, 1) as u64;
@@ -25,7 +25,7 @@ pub const VERBS_IOCTL: u64 = rustix::ioctl::opcode::read_write::<Header>(0x1b, 1
 pub unsafe fn ioctl(fabric: &Path, fd: RawFd, header: *mut c_void) -> Result<(), Errno> {
     let header = ptr::NonNull::new(header.cast::<Header>()).ok_or(Errno::FAULT)?;
     // SAFETY: the caller vouches for the header, which its attributes follow.
-    let call = unsafe {
+    let mut call = unsafe {
         let Header { length, object_id, method_id, num_attrs, .. } = header.read();
         if usize::from(length)
             != size_of::<Header>() + usize::from(num_attrs) * size_of::<Attribute>()
@@ -35,7 +35,10 @@ pub unsafe fn ioctl(fabric: &Path, fd: RawFd, header: *mut c_void) -> Result<(),
         let attributes = slice::from_raw_parts_mut(header.add(1).cast().as_ptr(), num_attrs.into());
         Call { fd, object: object_id, method: method_id, attributes }
     };
-    verbs::dispatch(fabric, call).map_err(|failure| failure.errno())
+    verbs::dispatch(fabric, &mut call).map_err(|failure| {
+        explain::refusal(&call, &failure);
+        failure.errno()
+    })
 }
 
 pub(crate) struct Call<'a> {

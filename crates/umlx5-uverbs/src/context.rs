@@ -90,9 +90,14 @@ impl Context {
         self.objects.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub(crate) fn try_objects(&self) -> Option<MutexGuard<'_, Objects>> {
+        self.objects.try_lock().ok()
+    }
+
     /// Destroys what the program left, queue pairs first.
     pub(crate) fn close(&self) {
         let objects = std::mem::take(&mut *self.objects());
+        crate::explain::leaks(self, &objects, "when the device was closed");
         drop(objects);
     }
 }

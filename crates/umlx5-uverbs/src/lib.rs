@@ -12,6 +12,7 @@ mod device_file;
 mod doorbell;
 mod errno;
 mod event_file;
+mod explain;
 mod management;
 mod mapping;
 mod process;
@@ -21,6 +22,7 @@ pub mod umad;
 mod verbs;
 
 pub use call::{VERBS_IOCTL, ioctl};
+pub use explain::exiting;
 pub use mapping::mapping;
 pub use process::{closing, forked, highest_descriptor, memory_changing, replacing};
 pub use umlx5_nic::MemoryChange;

@@ -12,7 +12,7 @@ use umlx5_fabric::{Counts, FABRIC_VAR, Fabric};
 pub(crate) use umlx5_nic::Segment;
 use umlx5_nic::model::Choice;
 pub use umlx5_nic::{Fault, Inaccessible, KeyFault, Plan, PlanError, UmrFault, WqeFault};
-use umlx5_soft::SoftDevice;
+use umlx5_soft::{Reporting, SoftDevice};
 
 use crate::cache::Profile;
 use crate::{Device, Error, Result, Traffic};
@@ -33,6 +33,7 @@ pub struct DeviceOptions {
     capture: Option<PathBuf>,
     device: u8,
     profile: Option<Profile>,
+    explains: Option<bool>,
 }
 
 impl DeviceOptions {
@@ -90,6 +91,12 @@ impl DeviceOptions {
         Self { profile: Some(profile), ..self }
     }
 
+    /// Says on standard error why a request failed, besides giving the cause with its completion.
+    /// The default is to do so only under `umlx5 run`, or where `UMLX5_EXPLAIN` is 1.
+    pub fn explain(self, explains: bool) -> Self {
+        Self { explains: Some(explains), ..self }
+    }
+
     /// Opens the device.
     pub fn open(&self) -> Result<Device> {
         let profile = self.profile.map_or_else(umlx5_soft::profile_from_environment, Ok);
@@ -136,6 +143,9 @@ impl DeviceOptions {
             let started = umlx5_nic::start_capture(file).and_then(|()| soft.card.record_in(file));
             started.map_err(|cause| format!("cannot record in {}: {cause}", file.display()))?;
         }
+        let mut reporting = Reporting::from_environment(false);
+        reporting.explains = self.explains.unwrap_or(reporting.explains);
+        reporting.start(&soft.card);
         Ok(soft)
     }
 }

@@ -77,7 +77,7 @@ fn run_pair(mut server: Command, mut client: Command) -> Result<[Outcome; 2]> {
         let now = slumber(server.pid());
         now.is_some() & (earlier.replace(now.clone()) == now)
     });
-    job::finish_pair(server, Job::start(&mut client)?)
+    crate::trouble::unremarked(job::finish_pair(server, Job::start(&mut client)?)?)
 }
 
 fn stock(sandbox: &Sandbox, line: &str) -> Command {

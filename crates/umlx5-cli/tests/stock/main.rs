@@ -3,7 +3,8 @@
 //! - `run` covers the command itself.
 //! - `cards` and `cache` cover the choice of card, and the key cache of a running program.
 //! - `devices` covers how stock tools find one card or several.
-//! - `faults` injects faults, into the C programs that `trouble` builds.
+//! - `explanations`, `faults`, `status` and `verdicts` cover finding trouble and causing it, with the C
+//!   programs that `trouble` builds.
 //! - `guests` runs the programs in `programs/` under sanitizers, Valgrind and gdb.
 //! - `middleware` runs UCX and Open MPI.
 //! - `programs` runs the distribution's RDMA programs.
@@ -45,6 +46,7 @@ mod cards;
 mod cases;
 mod connections;
 mod devices;
+mod explanations;
 mod faults;
 mod guests;
 mod middleware;
@@ -55,4 +57,6 @@ mod rust_api;
 mod sandbox;
 mod selftest;
 mod srp;
+mod status;
 mod trouble;
+mod verdicts;

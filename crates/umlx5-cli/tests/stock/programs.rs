@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use xtask::job::{self, Outcome};
 
 use crate::sandbox::Sandbox;
+use crate::trouble::unremarked;
 
 fn run_pair(sandbox: &Sandbox, line: &str) -> Result<[Outcome; 2]> {
     let side = || {
@@ -12,7 +13,7 @@ fn run_pair(sandbox: &Sandbox, line: &str) -> Result<[Outcome; 2]> {
         command.args(words);
         command
     };
-    job::run_pair(side(), side())
+    unremarked(job::run_pair(side(), side())?)
 }
 
 in_settings!(devinfo, all, |sandbox| {

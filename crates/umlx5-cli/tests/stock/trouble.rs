@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use xtask::cc;
+use xtask::job::Outcome;
 
 use crate::sandbox::Sandbox;
 
@@ -24,4 +25,12 @@ pub(crate) fn case(sandbox: &Sandbox, options: &str, name: &str) -> Result<Comma
         sandbox.import(&PROGRAM)?;
     }
     Ok(sandbox.umlx5(&format!("run --fabric f {options} ./trouble {name}")))
+}
+
+/// Correct programs get no word from umlx5.
+pub(crate) fn unremarked(sides: [Outcome; 2]) -> Result<[Outcome; 2]> {
+    for side in &sides {
+        ensure!(!side.stderr.contains("umlx5: "), "{side}");
+    }
+    Ok(sides)
 }

@@ -5,6 +5,7 @@
 //! peer still acts on it.
 
 mod grant;
+mod listing;
 mod query;
 mod table;
 mod translate;
@@ -58,6 +59,7 @@ pub(crate) struct Keys {
     /// Built when the first change of memory is reported, which for some users is never.
     spans: Option<Spans>,
     pub(crate) segments: Segments,
+    pub(crate) changes: listing::Changes,
 }
 
 impl Keys {
@@ -68,6 +70,7 @@ impl Keys {
             board: Board::new(member, Space::Keys),
             spans: None,
             segments: Segments::default(),
+            changes: listing::Changes::default(),
         }
     }
 
@@ -119,6 +122,9 @@ impl Keys {
             key
         })?;
         self.change(index, |_| {});
+        if self.changes.are_wanted {
+            self.changes.record(None, self.live_key(index));
+        }
         Ok(index)
     }
 
@@ -158,7 +164,11 @@ impl Keys {
             spans.remove(&key.span, index);
         }
         (key.span, key.flat) = (0..0, false);
+        let before = key.if_live();
         edit(key);
+        if self.changes.are_wanted {
+            self.changes.record(before, key.if_live());
+        }
         if key.free {
             return;
         }

@@ -28,6 +28,10 @@ pub(super) struct Damage {
 }
 
 impl Damage {
+    pub(super) fn has_holes(&self) -> bool {
+        !self.holes.is_empty()
+    }
+
     fn add_hole(&mut self, hole: Range<usize>) {
         let first = self.holes.partition_point(|other| other.end < hole.start);
         let end = self.holes.partition_point(|other| other.start <= hole.end);

@@ -25,9 +25,9 @@ use crate::qp::Qp;
 
 /// What peers are told of a queue pair that can receive.
 pub(crate) struct QpNotice {
-    service: Service,
-    remote_qpn: Qpn,
-    first_sequence: u32,
+    pub(super) service: Service,
+    pub(super) remote_qpn: Qpn,
+    pub(super) first_sequence: u32,
     pd: Pdn,
     pub(super) rights: Rights,
     pub(super) min_rnr_timer: u8,

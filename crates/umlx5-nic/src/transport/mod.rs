@@ -9,6 +9,8 @@
 
 mod datagram;
 mod direct;
+mod explain;
+mod hazards;
 mod pace;
 mod packet;
 mod paging;
@@ -25,6 +27,7 @@ mod xrc;
 
 pub use datagram::Steering;
 pub(crate) use direct::{Lookouts, QpNotice};
+pub(crate) use hazards::Hazards;
 pub(crate) use pace::Pace;
 pub(crate) use packet::{halves, join};
 pub(crate) use paging::Paging;

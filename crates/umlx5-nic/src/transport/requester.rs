@@ -57,7 +57,7 @@ impl Engine {
             _ => return,
         }
         let mut requester =
-            Requester { qp, core: &mut self.core, neighbours: &mut self.neighbours };
+            Requester { qp, core: &mut self.core, neighbours: &mut self.neighbours, turn: (0, 0) };
         let stop = requester.run(&mut self.scratch);
         let send = &mut qp.send.state;
         if let Some((index, _)) = send.route {
@@ -90,12 +90,15 @@ pub(super) struct Requester<'a> {
     pub(super) qp: &'a mut Qp,
     pub(super) core: &'a mut Core,
     pub(super) neighbours: &'a mut Neighbours,
+    /// When this turn began: the first WQE that had not completed, and the end of those posted.
+    pub(super) turn: (u16, u16),
 }
 
 impl Requester<'_> {
     #[inline]
     fn run(&mut self, scratch: &mut Scratch) -> Result<Stop, Fault> {
         let draining = self.qp.context.state() == QpState::DRAINING;
+        self.turn = (self.qp.send.state.oldest, self.qp.posted_from(0));
         while self.qp.posted_from(self.qp.send.state.next.wqe) != 0 {
             if draining && self.qp.send.state.next.offset == 0 && self.qp.send.state.rewound == 0 {
                 break;
@@ -134,10 +137,11 @@ impl Requester<'_> {
     #[inline]
     fn step(&mut self, scratch: &mut Scratch) -> Step {
         let wqe = scratch.wqe.fetch_send(self.qp, self.qp.send.state.next.wqe)?;
-        if self.core.injector.is_some()
-            && let Some(step) = self.sabotage(&wqe)
-        {
-            return step;
+        if self.core.injector.is_some() | self.qp.send.state.hazards.awaits_fence() {
+            self.check_fence(&wqe);
+            if let Some(step) = self.sabotage(&wqe) {
+                return step;
+            }
         }
         let (opcode, send) = (wqe.control.opcode(), &self.qp.send.state);
         if wqe.control.flags().contains(SendFlags::FENCE)
@@ -173,10 +177,15 @@ impl Requester<'_> {
             .control
             .flags()
             .intersects(SendFlags::SIGNALLED | SendFlags::SMALL_FENCE | SendFlags::FENCE);
+        let rewrites = wqe.control.opcode() == Opcode::UMR && self.qp.send.state.rewound == 0;
+        let is_watched = rewrites && !self.qp.context.fast_registration();
+        if is_watched {
+            self.check_rebinding(wqe);
+        }
         if waits && self.qp.send.state.in_flight != 0 {
             return Ok(Some(Stop::Stalled));
         }
-        if wqe.control.opcode() == Opcode::UMR && self.qp.send.state.rewound == 0 {
+        if rewrites {
             let umr = Umr::parse(
                 Mkey(wqe.control.immediate()),
                 wqe.body,
@@ -184,6 +193,9 @@ impl Requester<'_> {
                 &self.qp.context,
             )?;
             self.core.keys.rewrite(&umr, pieces, table)?;
+            if is_watched {
+                self.await_fence(Mkey(wqe.control.immediate()));
+            }
         }
         self.finish_here(wqe, 0);
         Ok(None)

@@ -13,6 +13,7 @@ use umlx5_hw::{Event, Mkey, QpAlarm, Qpn};
 use zerocopy::IntoBytes;
 
 use super::direct::{Errand, Reach};
+use super::explain::Request;
 use super::packet::{Manner, Packet, RELAYED, Verdict};
 use super::paging::Side;
 use crate::Fault;
@@ -111,17 +112,25 @@ impl Engine {
         };
         let (paging, events) = (&mut qp.receive.state.paging, &mut self.core.reports.events);
         let fault = paging.absorb(fault, packet.to, Side::Responder, events).err()?;
-        Some(self.refuse(packet.to, packet.service, fault))
+        Some(self.refuse(packet.to, packet.service, Some(packet), fault))
     }
 
     #[cold]
-    pub(super) fn refuse(&mut self, qpn: Qpn, service: Service, fault: Fault) -> Verdict {
+    pub(super) fn refuse(
+        &mut self,
+        qpn: Qpn,
+        service: Service,
+        packet: Option<&Packet>,
+        fault: Fault,
+    ) -> Verdict {
         let (nak, blame) = (fault.nak(), blame(&fault));
         // With nobody to tell, a request that is not permitted is simply not carried out.
-        if service == Service::UC && !matches!(blame, Blame::Receive) {
+        let is_dropped = service == Service::UC && !matches!(blame, Blame::Receive);
+        self.explain(qpn, (!is_dropped).then_some(blame), packet.map(Request::arrived), &fault);
+        if is_dropped {
             return Verdict::Dropped;
         }
-        self.fail(qpn, blame, fault);
+        self.fail_explained(qpn, blame, fault);
         Verdict::Refused(nak)
     }
 }

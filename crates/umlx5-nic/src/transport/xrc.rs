@@ -10,6 +10,7 @@ use umlx5_hw::qp::{QpContext, QpState, Service};
 use umlx5_hw::{QpAlarm, Qpn};
 
 use super::direct::QpNotice;
+use super::explain::Request;
 use super::packet::{Packet, Verdict};
 use super::paging::{Paging, Side};
 use super::responder::{self, Responder, Via};
@@ -35,11 +36,15 @@ impl Engine {
             return Some(Verdict::Dropped);
         };
         let Some(mut qp) = self.stand_in(stand_in, &target, packet) else {
-            return Some(self.refuse_xrc(
+            let (alarm, fault) =
+                (QpAlarm::InvalidRequest, Fault::NoSharedQueue(packet.shared_queue));
+            self.explain(
                 packet.to,
-                QpAlarm::InvalidRequest,
-                Fault::NoSharedQueue(packet.shared_queue),
-            ));
+                Some(Blame::Alarm(alarm)),
+                Some(Request::arrived(packet)),
+                &fault,
+            );
+            return Some(self.refuse_xrc(packet.to, alarm, fault));
         };
         let verdict = match packet.opening || qp.receive.state.sequence == packet.sequence {
             true => self.carry_out_xrc(index, &mut qp, packet, arrival, lenient),
@@ -78,6 +83,7 @@ impl Engine {
             paging.absorb(fault, Qpn(packet.shared_queue), Side::SharedQueue, events).err()?;
         *paging = Paging::Idle;
         let blame = responder::blame(&fault);
+        self.explain(packet.to, Some(blame), Some(Request::arrived(packet)), &fault);
         let syndrome =
             if matches!(blame, Blame::Receive) { fault.syndrome() } else { Syndrome::FLUSHED };
         qp.fail_claimed_receive(syndrome, &mut self.core.reports);
@@ -89,7 +95,7 @@ impl Engine {
     fn refuse_xrc(&mut self, target: Qpn, alarm: QpAlarm, fault: Fault) -> Verdict {
         let nak = fault.nak();
         if self.qps.get(target.0).is_some() {
-            self.fail(target, Blame::Alarm(alarm), fault);
+            self.fail_explained(target, Blame::Alarm(alarm), fault);
         }
         Verdict::Refused(nak)
     }

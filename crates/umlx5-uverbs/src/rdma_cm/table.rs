@@ -14,7 +14,6 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::io::{self, Errno, ReadWriteFlags};
 use umlx5_cm::Manager;
-use umlx5_driver::cache::Profile;
 use umlx5_fabric::Fabric;
 use umlx5_soft::SoftDevice;
 
@@ -82,7 +81,7 @@ fn signal(fd: RawFd, is_readable: bool) {
 }
 
 fn start_manager(fabric: &Path) -> Result<Manager, Box<dyn std::error::Error>> {
-    let soft = SoftDevice::open(&Fabric::join(fabric)?, 0, Profile::Empty)?;
+    let soft = SoftDevice::open_for_connections(&Fabric::join(fabric)?)?;
     soft.card.descriptors().iter().try_for_each(process::protect)?;
     Ok(soft.connection_manager()?)
 }

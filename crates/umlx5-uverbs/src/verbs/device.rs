@@ -10,7 +10,7 @@ use umlx5_driver::{Cq, Device, DoorbellPage, Pd};
 use umlx5_fabric::Fabric;
 use umlx5_hw::wqe::SEGMENT;
 use umlx5_hw::{Event, PAGE_SHIFT, PAGE_SIZE};
-use umlx5_soft::SoftDevice;
+use umlx5_soft::{Reporting, SoftDevice};
 
 use super::{Outcome, cq};
 use crate::abi::mlx5;
@@ -57,6 +57,7 @@ pub(super) fn get_context(fabric: &Path, call: &mut Call<'_>) -> Outcome {
         }
         Errno::NODEV
     })?;
+    Reporting::from_environment(true).start(&soft.card);
     let description = description(&soft.device);
     let context = Context::new(soft, alarms);
     raise_device_events(&context);

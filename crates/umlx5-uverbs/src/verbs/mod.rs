@@ -29,30 +29,30 @@ pub(crate) use memory::flags_of;
 type Outcome = Result<(), Failure>;
 
 #[inline]
-pub(crate) fn dispatch(fabric: &Path, mut call: Call<'_>) -> Outcome {
+pub(crate) fn dispatch(fabric: &Path, call: &mut Call<'_>) -> Outcome {
     let tunnelled = match (call.object, call.method) {
         (object::DEVICE, method::INVOKE_WRITE) => Some(call.input::<u32>(attribute::WRITE_CMD)?),
         _ => None,
     };
     match (process::find(call.fd), tunnelled) {
-        (Some(Open::Device(context)), Some(command)) => classic(&context, command, &mut call),
-        (Some(Open::Device(context)), None) => native(&context, &mut call),
+        (Some(Open::Device(context)), Some(command)) => classic(&context, command, call),
+        (Some(Open::Device(context)), None) => native(&context, call),
         _ if !call.is_on_device()? => Err(Errno::NOTTY.into()),
-        (found, _) if inherited::can_answer(&call, tunnelled) => {
+        (found, _) if inherited::can_answer(call, tunnelled) => {
             let context = inherited::context(fabric, call.fd, found)?;
             match tunnelled {
-                Some(command) => classic(&context, command, &mut call),
-                None => native(&context, &mut call),
+                Some(command) => classic(&context, command, call),
+                None => native(&context, call),
             }
         }
-        (_, Some(command::GET_CONTEXT)) => device::get_context(fabric, &mut call),
+        (_, Some(command::GET_CONTEXT)) => device::get_context(fabric, call),
         (_, Some(_)) => {
             Err(Failure::Invalid("a command on a device that this process has not opened"))
         }
         (_, None) if (call.object, call.method) == (object::DEVICE, method::QUERY_CONTEXT) => {
             let context = process::import(call.fd)
                 .ok_or(Failure::Unsupported("importing a device from another process"))?;
-            native(&context, &mut call)
+            native(&context, call)
         }
         (_, None) => Err(Failure::UnknownMethod),
     }

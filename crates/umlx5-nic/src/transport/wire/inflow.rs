@@ -187,7 +187,7 @@ impl Engine {
             _ => remote.inflow.next_part(frame, opcode, payload.len(), remote.mtu),
         };
         let Some((rest, remaining)) = part else {
-            let verdict = self.refuse(qpn, frame.service, Fault::BadPacket);
+            let verdict = self.refuse(qpn, frame.service, None, Fault::BadPacket);
             return self.answer_with(qpn, frame.psn, verdict).map(|()| true);
         };
         let (length, payload) = if opcode.is_atomic() {
