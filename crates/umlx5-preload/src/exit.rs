@@ -20,5 +20,9 @@ extern "C" fn exiting(status: c_int, _: *mut c_void) {
     }
 }
 
-// SAFETY: the handler lasts as long as the process, since a preloaded library is never unloaded.
-at_load!(fabric_dir::get().map(|_| unsafe { on_exit(exiting, std::ptr::null_mut()) }));
+fn register() -> c_int {
+    // SAFETY: the handler lasts as long as the process, since a preloaded library is never unloaded.
+    unsafe { on_exit(exiting, std::ptr::null_mut()) }
+}
+
+at_load!(fabric_dir::get().map(|_| register()));

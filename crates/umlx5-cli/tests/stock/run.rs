@@ -148,7 +148,7 @@ fn an_unusable_fabric_is_named() -> Result<()> {
     let sandbox = Sandbox::new()?;
     fs::write(sandbox.path("plain-file"), "")?;
     job::run(sandbox.outside("mkdir").args(["-m", "500", "read-only"]))?;
-    for fabric in ["plain-file", "plain-file/below", "read-only/below"] {
+    for fabric in ["plain-file", "plain-file/below", "read-only", "read-only/below", "/usr"] {
         let arguments = ["--fabric", fabric, "--", "echo", "it ran"];
         assert_refused(sandbox.umlx5_run().args(arguments), 125, fabric)?;
     }
