@@ -18,7 +18,7 @@ use crate::{Error, Settings};
 pub const FABRIC_VAR: &str = "UMLX5_FABRIC";
 
 /// Raise the last number with every change to a shared layout or to its meaning.
-const VERSION: &str = concat!("umlx5 ", env!("CARGO_PKG_VERSION"), " layout 1");
+const VERSION: &str = concat!("umlx5 ", env!("CARGO_PKG_VERSION"), " layout 2");
 const SETTINGS_FILE: &str = "settings";
 const PRIVATE: u32 = 0o700;
 

@@ -99,6 +99,8 @@ pub(crate) struct Socket {
     bound_after: Option<usize>,
     duty: Duty,
     room: usize,
+    /// The traffic class and the hop limit that `sender` is set to.
+    marking: Option<(u8, u8)>,
     segmenting: bool,
 }
 
@@ -135,6 +137,7 @@ impl Socket {
             duty: Duty::default(),
             // The kernel counts its own overhead against the buffer.
             room: granted / 2,
+            marking: None,
             segmenting: true,
         })
     }
@@ -165,6 +168,19 @@ impl Socket {
         self.bound_after = others.filter(|_| outcome.is_ok());
         commons.enrol(Roster::Bound, self.bound_after.is_some());
         outcome
+    }
+
+    #[cold]
+    fn mark(&mut self, Destination { traffic_class, hop_limit, .. }: Destination) {
+        let (level, class, hops) = match self.interface.address {
+            IpAddr::V4(_) => (SOL_IP, libc::IP_TOS, libc::IP_TTL),
+            IpAddr::V6(_) => (SOL_IPV6, libc::IPV6_TCLASS, libc::IPV6_UNICAST_HOPS),
+        };
+        let set_both = |socket: BorrowedFd<'_>| {
+            set(socket, level, class, c_int::from(traffic_class))?;
+            set(socket, level, hops, c_int::from(hop_limit.max(1)))
+        };
+        self.marking = self.sender.with(set_both).ok().map(|()| (traffic_class, hop_limit));
     }
 
     fn bind(&self, place: usize) -> io::Result<()> {
@@ -210,21 +226,15 @@ impl Medium for Socket {
     }
 
     fn send(&mut self, to: Destination, packets: &[u8], packet_size: usize) {
-        let (level, class, hops) = match to.address {
-            IpAddr::V4(_) => (SOL_IP, libc::IP_TOS, libc::IP_TTL),
-            IpAddr::V6(_) => (SOL_IPV6, libc::IPV6_TCLASS, libc::IPV6_HOPLIMIT),
-        };
-        let mut controls = [
-            Control::new::<c_int>(level, class, to.traffic_class.into()),
-            Control::new::<c_int>(level, hops, to.hop_limit.max(1).into()),
-            Control::new::<u16>(SOL_UDP, libc::UDP_SEGMENT, packet_size.try_into().unwrap_or(0)),
-        ];
+        if self.marking != Some((to.traffic_class, to.hop_limit)) {
+            self.mark(to);
+        }
+        let mut segment =
+            [Control::new::<u16>(SOL_UDP, libc::UDP_SEGMENT, packet_size.try_into().unwrap_or(0))];
         let (several, name) =
             (packets.len() > packet_size, self.interface.with_port(to.address, PORT).as_any());
-        let (name, controls) = (
-            (name.as_ptr().cast_mut().cast(), name.addr_len()),
-            &mut controls[..2 + usize::from(several)],
-        );
+        let (name, controls) =
+            ((name.as_ptr().cast_mut().cast(), name.addr_len()), &mut segment[..several.into()]);
         // SAFETY: all three outlast the call, which only reads them.
         let sent = unsafe {
             transfer(

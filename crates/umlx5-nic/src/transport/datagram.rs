@@ -99,9 +99,22 @@ impl Requester<'_> {
             }
         }
         if !to_group {
+            let last = self.qp.send.state.route;
             let index =
                 self.neighbours.owner(self.qp, self.core, packet.to, address.remote_lid(), gid)?;
-            self.send_to(index.as_slice(), packet, pieces)
+            // Only the last route is announced when the send queue stops.
+            if let Some((earlier, _)) = last.filter(|_| last != self.qp.send.state.route) {
+                self.neighbours.announce(earlier);
+            }
+            match index {
+                Some(index)
+                    if self.neighbours[index].has_answered
+                        && self.put(index, packet, pieces)? =>
+                {
+                    Ok(None)
+                }
+                _ => self.send_to(index.as_slice(), packet, pieces),
+            }
         } else if gid.is_some() && packet.to == Qpn::ANY {
             let listeners = self.neighbours.enrolled(Roster::Multicast, &self.core.member)?;
             self.send_to(&listeners, packet, pieces)
@@ -136,7 +149,7 @@ impl Requester<'_> {
     }
 
     /// Sends the datagram to all of these neighbours, or stops before any has it.
-    #[inline(always)]
+    #[inline(never)]
     fn send_to(&mut self, indices: &[usize], packet: Packet, pieces: &Pieces) -> Step {
         let (member, length) = (&self.core.member, pieces.bytes());
         for &index in indices {
@@ -155,15 +168,25 @@ impl Requester<'_> {
             return Ok(Some(Stop::Blocked(index)));
         }
         for &index in indices {
-            let neighbour = &mut self.neighbours[index];
-            let Some(room) = neighbour.outbound(member)?.reserve(member, length)? else { continue };
-            pieces.gather(room).map_err(Fault::LocalMemory)?;
-            member.commons().count(neighbour.device, Direction::Write, 1, length);
-            neighbour.pace.sent(length, false);
-            neighbour.send(packet.encode(), Sent::unawaited(packet));
+            self.put(index, packet, pieces)?;
             self.neighbours.announce(index);
         }
         Ok(None)
+    }
+
+    /// Puts the datagram on a neighbour's link, and returns whether that had room.
+    #[inline(always)]
+    fn put(&mut self, index: usize, packet: Packet, pieces: &Pieces) -> Result<bool, Fault> {
+        let (member, neighbour, length) =
+            (&self.core.member, &mut self.neighbours[index], pieces.bytes());
+        let Some(room) = neighbour.outbound(member)?.reserve(member, length)? else {
+            return Ok(false);
+        };
+        pieces.gather(room).map_err(Fault::LocalMemory)?;
+        member.commons().count(neighbour.device, Direction::Write, 1, length);
+        neighbour.pace.sent(length, false);
+        neighbour.send(packet.encode(), Sent::unawaited(packet));
+        Ok(true)
     }
 }
 
