@@ -70,6 +70,8 @@ layout! {
         /// A global route header lies at the start of the buffer.
         global: bool = 194, 1 in "flags_rqpn";
         service_level: u8 = 196, 4 in "flags_rqpn";
+        /// Only on Ethernet: one if that header is of IPv6, and two if it is of IPv4.
+        ip_kind: u8 = 198, 2 in "flags_rqpn";
         source_qpn: Qpn = 200, 24 in "flags_rqpn";
         /// What the queue pair's context says, so that software finds its object.
         user_index: u32 = 264, 24 in "srqn_uidx";

@@ -3,7 +3,7 @@
 
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use xtask::job;
 
 use crate::guests::{output, source};
@@ -51,6 +51,26 @@ in_settings!(ucx_over_rc_mlx5, [normal, second_ucx], |sandbox| {
     ucx_perftest(sandbox, "rc_mlx5,ud_mlx5:aux")
 });
 in_settings!(ucx_over_ud_mlx5, [normal, second_ucx], |sandbox| ucx_perftest(sandbox, "ud_mlx5"));
+
+/// Puts and gets end with a flush through a key of UCX's own making, and sleeping takes events.
+fn ucx_through_devx(sandbox: &Sandbox) -> Result<()> {
+    let program = sandbox.rdma_core().context("UCX 1.22")?.join("bin/ucx_perftest");
+    for test in ["ucp_put_bw -s 65536", "ucp_get -s 8192", "ucp_fadd -s 8", "tag_lat -E sleep"] {
+        let side = || {
+            let mut command = sandbox.command(&program);
+            command.args(format!("-t {test} -n 100 -w 10").split(' '));
+            command.env("UCX_TLS", "rc_x").env("UCX_LOG_LEVEL", "debug");
+            command
+        };
+        for side in job::run_pair(side(), side())? {
+            let said = |words| side.stdout.contains(words);
+            ensure!(said("connected rc devx qp") && !said("UCX  ERROR"), "{side}");
+        }
+    }
+    check_crossed(sandbox, 100 * 65536)
+}
+
+in_settings!(ucx_makes_its_own_queues, [second_ucx], ucx_through_devx);
 
 #[test]
 fn four_mpi_ranks_agree() -> Result<()> {

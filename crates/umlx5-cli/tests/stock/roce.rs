@@ -247,3 +247,14 @@ in_settings!(the_back_end_for_real_cards_finds_its_way, [normal, second_rdma_cor
     let [host, _] = Host::two(sandbox);
     crate::selftest::passes(host.command("./umlx5 selftest"), "mlx5_0, through rdma-core")
 });
+
+// It reads the kind of IP header from each datagram's completion.
+in_settings!(ucx_rings_its_own_doorbells_between_hosts, [second_ucx], |sandbox| {
+    let side = |host: Host<'_>| {
+        host.command("env UCX_TLS=rc_x ucx_perftest -t tag_bw -s 100000 -n 20 -w 2")
+    };
+    let [server, client] = Host::two(sandbox).map(side);
+    let [_, client] = job::run_pair(server, client)?;
+    ensure!(client.stdout.contains("Final:") && !client.stdout.contains("UCX  ERROR"), "{client}");
+    Ok(())
+});
