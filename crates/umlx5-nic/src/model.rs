@@ -109,6 +109,7 @@ impl Model {
             .with_uc(true)
             .with_ud(true)
             .with_xrc(true)
+            .with_fixed_buffer_size(true)
             .with_log_pg_sz(umlx5_hw::PAGE_SHIFT)
             .with_max_wqe_sz_sq(1024)
             .with_max_wqe_sz_rq(512);

@@ -184,8 +184,10 @@ impl Key {
         found.ok_or(KeyFault::Untranslated(self.grant.start + offset))
     }
 
+    /// Unlike pages, the pieces count from the key's first byte. UCX's atomic keys rely on that.
     fn fixed_detour(&self, offset: usize) -> Option<Detour> {
-        let (index, within, length) = self.page_of(offset);
+        let size = 1 << self.page_shift;
+        let (index, within, length) = (offset / size, offset % size, size - offset % size);
         let entry = Some(self.table.entry::<Klm>(index)).filter(|entry| entry.key() != Mkey(0))?;
         Some(Detour { key: entry.key(), address: entry.address().checked_add(within)?, length })
     }
