@@ -8,8 +8,9 @@ use umlx5_hw::Mkey;
 use umlx5_hw::wqe::{Opcode, SendFlags};
 
 use super::explain::Request;
-use super::requester::Requester;
+use super::requester::{Requester, Step};
 use super::wqe::{Part, Wqe, WqeBuffer};
+use crate::memory::Pieces;
 use crate::{Remark, Topic};
 
 /// How many requests before a UMR are looked at.
@@ -58,9 +59,28 @@ impl Requester<'_> {
         self.core.witness.iter().for_each(|witness| witness.remark(&remark));
     }
 
+    /// Carries out a UMR that a program has posted itself.
+    #[inline(never)]
+    pub(super) fn run_watched(
+        &mut self,
+        umr: &Wqe<'_>,
+        pieces: &mut Pieces,
+        table: &mut Vec<u8>,
+    ) -> Step {
+        if self.qp.send.state.rewound != 0 {
+            return self.run_local(umr, pieces, table);
+        }
+        self.check_rebinding(umr);
+        let mark = self.core.reports.mark(self.qp.send.cq);
+        let stop = self.run_local(umr, pieces, table)?;
+        if stop.is_none() {
+            self.await_fence(Mkey(umr.control.immediate()), mark);
+        }
+        Ok(stop)
+    }
+
     /// Looks for requests that may still be using the key that `umr` is about to change.
-    #[cold]
-    pub(super) fn check_rebinding(&mut self, umr: &Wqe<'_>) {
+    fn check_rebinding(&mut self, umr: &Wqe<'_>) {
         let (send, here) = (&self.qp.send.state, umr.control.index());
         let is_fenced = umr.control.flags().bits() & FENCES > SendFlags::SMALL_FENCE.bits();
         let key = self.core.keys.live_key(Mkey(umr.control.immediate()).index());
@@ -88,16 +108,14 @@ impl Requester<'_> {
         }
     }
 
-    /// Notes that a UMR on `key` has run, and is about to complete.
-    #[cold]
-    pub(super) fn await_fence(&mut self, key: Mkey) {
+    /// Notes that a UMR on `key` has run, before which its CQ stood at `mark`.
+    fn await_fence(&mut self, key: Mkey, mark: u32) {
         let hazards = &mut self.qp.send.state.hazards;
         if !hazards.told_of_fence && self.core.keys.live_key(key.index()).is_some() {
             let mut keys = hazards.unfenced.map_or([key; 4], |unfenced| unfenced.keys);
             keys.rotate_right(1);
             keys[0] = key;
-            hazards.unfenced =
-                Some(Unfenced { keys, mark: self.core.reports.mark(self.qp.send.cq) });
+            hazards.unfenced = Some(Unfenced { keys, mark });
         }
     }
 

@@ -151,6 +151,9 @@ impl Requester<'_> {
             return Ok(Some(Stop::Stalled));
         }
         let carried = match opcode {
+            Opcode::UMR if !self.qp.context.fast_registration() => {
+                return self.run_watched(&wqe, &mut scratch.pieces, &mut scratch.table);
+            }
             Opcode::NOP | Opcode::UMR => {
                 return self.run_local(&wqe, &mut scratch.pieces, &mut scratch.table);
             }
@@ -172,20 +175,20 @@ impl Requester<'_> {
     /// An unsignalled, unfenced UMR overtakes packets in flight, so that registering the next
     /// request's memory does not wait for the last request.
     #[inline(never)]
-    fn run_local(&mut self, wqe: &Wqe<'_>, pieces: &mut Pieces, table: &mut Vec<u8>) -> Step {
+    pub(super) fn run_local(
+        &mut self,
+        wqe: &Wqe<'_>,
+        pieces: &mut Pieces,
+        table: &mut Vec<u8>,
+    ) -> Step {
         let waits = wqe
             .control
             .flags()
             .intersects(SendFlags::SIGNALLED | SendFlags::SMALL_FENCE | SendFlags::FENCE);
-        let rewrites = wqe.control.opcode() == Opcode::UMR && self.qp.send.state.rewound == 0;
-        let is_watched = rewrites && !self.qp.context.fast_registration();
-        if is_watched {
-            self.check_rebinding(wqe);
-        }
         if waits && self.qp.send.state.in_flight != 0 {
             return Ok(Some(Stop::Stalled));
         }
-        if rewrites {
+        if wqe.control.opcode() == Opcode::UMR && self.qp.send.state.rewound == 0 {
             let umr = Umr::parse(
                 Mkey(wqe.control.immediate()),
                 wqe.body,
@@ -193,9 +196,6 @@ impl Requester<'_> {
                 &self.qp.context,
             )?;
             self.core.keys.rewrite(&umr, pieces, table)?;
-            if is_watched {
-                self.await_fence(Mkey(wqe.control.immediate()));
-            }
         }
         self.finish_here(wqe, 0);
         Ok(None)
