@@ -1,6 +1,6 @@
 /* Probes of an open device, and checked transfers shaped like perftest's, on the tests' harness. */
+#include "offloads.h"
 #include "probe.h"
-#include "verbs.h"
 
 #include <unistd.h>
 
@@ -30,14 +30,15 @@ CASE(idle_cpu)
 }
 
 /* Keeps `window` requests in flight as perftest does, but gives each message a place of its own. */
-static void move_and_check(enum ibv_wr_opcode op, size_t window)
+static void move_and_check(enum ibv_wr_opcode op, size_t window, bool dynamic)
 {
     size_t length = wanted_length(), messages = length < 64 * KIB ? 1024 : 64 * MIB / length;
     if (getenv("MESSAGES"))
         messages = atoi(getenv("MESSAGES"));
     /* perftest's latency tests put small writes and sends inline. */
     bool inlined = window == 1 && op != READ && length <= 200;
-    struct endpoint *e = connected(.depth = messages, .max_inline = inlined ? length : 0);
+    struct options options = OPTIONS(.depth = messages, .max_inline = inlined ? length : 0);
+    struct endpoint *e = dynamic ? connect_dynamically(options) : connect_to_peer(create_endpoint(options));
     struct region region = new_region(messages * length);
     if (is_source(op))
         fill(region.bytes, region.length, 1);
@@ -59,7 +60,11 @@ static void move_and_check(enum ibv_wr_opcode op, size_t window)
 #define LIKE(program, op, window)                                                                  \
     CASE(like_##program)                                                                           \
     {                                                                                              \
-        move_and_check(op, window);                                                                \
+        move_and_check(op, window, false);                                                         \
+    }                                                                                              \
+    CASE(like_##program##_dc)                                                                      \
+    {                                                                                              \
+        move_and_check(op, window, true);                                                          \
     }
 
 LIKE(ib_write_bw, WRITE, 128)

@@ -49,6 +49,7 @@ impl Events {
             Event::Established(qpn)
             | Event::Drained(qpn)
             | Event::KeyViolation(qpn)
+            | Event::TargetDrained(qpn)
             | Event::LastReceive(qpn)
             | Event::QpFailed { qpn, .. } => Subject::Qp(qpn),
             Event::SrqLimit(number) => Subject::Srq(number),

@@ -26,8 +26,8 @@ pub use error::Error;
 pub use events::{Listener, Subject, Subscription};
 pub use pin::{Extent, Pin};
 pub use queue::{
-    Attributes, Cq, CqConfig, CqRing, Mask, Qp, QpConfig, QueueMemory, ReceiveRing, SendRing,
-    SharedRing, Srq, SrqConfig, Transport, Xrcd,
+    Attributes, Cq, CqConfig, CqRing, Dct, Mask, Qp, QpConfig, QueueMemory, ReceiveRing, Scatter,
+    SendRing, SharedRing, Srq, SrqConfig, Transport, Xrcd,
 };
 pub use region::{
     DeviceMemory, FastRegion, Fmr, IndirectKey, Interleave, Path, Region, Registration, Source,

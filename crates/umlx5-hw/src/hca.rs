@@ -111,10 +111,12 @@ pub enum Event {
     CqOverrun(Cqn),
     /// A queue pair that cannot send yet received its first packet.
     Established(Qpn),
-    /// A queue pair that was asked to has drained its send queue, or a DC target has drained.
+    /// A queue pair that was asked to has drained its send queue.
     Drained(Qpn),
     /// A request to an armed DC target carried the wrong access key.
     KeyViolation(Qpn),
+    /// A DC target that was asked to has ended all its connections.
+    TargetDrained(Qpn),
     /// A queue pair in the error state will take no more WQEs from its shared receive queue.
     LastReceive(Qpn),
     /// The shared receive queue with this number has fallen below its limit.

@@ -76,6 +76,11 @@ flags! {
 
 impl Service {
     /// Whether each request says where it goes.
+    pub fn is_addressed_by_request(self) -> bool {
+        self.is_datagram() || self == Self::DCI
+    }
+
+    /// Whether its messages are single packets that nobody answers.
     #[inline]
     pub fn is_datagram(self) -> bool {
         matches!(self, Self::UD | Self::QP1)

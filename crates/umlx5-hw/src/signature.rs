@@ -38,7 +38,7 @@ layout! {
     BlockFormat[4] = "" {
         /// 2 for CRC-32, 4 for CRC-32C, 5 for CRC-64.
         crc: u8 = 0, 4;
-        /// Two where every block has a CRC of its own data.
+        /// One where every block has a CRC of its own data.
         coverage: u8 = 4, 3;
         /// The CRC starts from zero, not from all ones.
         zero_seed: bool = 7, 1;

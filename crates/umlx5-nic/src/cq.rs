@@ -68,11 +68,25 @@ impl Cq {
     }
 
     #[inline(always)]
+    fn is_full(&mut self) -> bool {
+        self.overrun
+            || self.unconsumed() >= self.size
+                && !self.ignore_overrun
+                && self.read_consumer() >= self.size
+    }
+
+    /// Where the next entry ends.
+    #[inline(always)]
+    fn next_end(&self) -> usize {
+        ((self.produced & (self.size - 1)) as usize + 1) * self.entry_size
+    }
+
+    #[inline(always)]
     fn write(&mut self, cqe: Cqe) {
         // Software looks at the last word, of the last 64 bytes of an entry.
         let cqe = cqe.with_owner(self.produced & self.size != 0);
         let (body, last) = cqe.as_bytes().split_last_chunk().expect("a CQE has 64 bytes");
-        let end = ((self.produced & (self.size - 1)) as usize + 1) * self.entry_size;
+        let end = self.next_end();
         self.ring.write(end - size_of::<Cqe>(), body);
         self.ring.publish(end - last.len(), u32::from_be_bytes(*last));
         self.produced = self.produced.wrapping_add(1);
@@ -323,16 +337,26 @@ impl Reports {
         }
     }
 
+    pub(crate) fn has_wide_entries(&self, slot: CqSlot) -> bool {
+        self.cqs[slot.0].entry_size > size_of::<Cqe>()
+    }
+
+    /// Fills the first half of the wide entry that the next completion takes.
+    pub(crate) fn precede(&mut self, slot: CqSlot, bytes: &[u8; 64]) {
+        let cq = &mut self.cqs[slot.0];
+        if !cq.is_full() {
+            cq.ring.write(cq.next_end() - cq.entry_size, bytes);
+        }
+    }
+
     /// Writes a completion. An error counts as `solicited`.
     #[inline(always)]
     pub(crate) fn complete(&mut self, slot: CqSlot, cqe: Cqe, solicited: bool) {
         let cq = &mut self.cqs[slot.0];
-        if cq.overrun
-            || cq.unconsumed() >= cq.size && !cq.ignore_overrun && cq.read_consumer() >= cq.size
-        {
+        if cq.is_full() {
             return self.overflow(slot);
         }
-        let failed = matches!(cqe.kind(), CqeKind::REQUEST_ERROR | CqeKind::RECEIVE_ERROR);
+        let failed = cqe.kind().0 >= CqeKind::SIGNATURE_ERROR.0;
         cq.write(if cq.timestamps && !failed { cqe.with_timestamp(clock()) } else { cqe });
         self.completed = true;
         if solicited {

@@ -30,6 +30,12 @@ pub enum Fault {
     RemoteMemory(Inaccessible),
     #[error("cannot rewrite key {0}: {1}")]
     Umr(Mkey, UmrFault),
+    #[error("cannot set a PSV: {0}")]
+    Psv(#[from] SignatureFault),
+    #[error("dynamically connected transport does not reach another host")]
+    DynamicAcrossHosts,
+    #[error("the request carried the wrong DC access key")]
+    AccessKey,
     #[error("the queue pair's access flags do not let its peer {0:?}")]
     NotEnabled(Opcode),
     #[error("an atomic operation needs 8 aligned bytes, not those at {0:#x}")]
@@ -163,6 +169,8 @@ pub enum KeyFault {
     Absent { key: Mkey, range: Range<usize>, write: bool },
     #[error("it cannot be invalidated by a peer")]
     NoRemoteInvalidation,
+    #[error("it is a signature key over another, or one of too many in a message")]
+    SignedTwice,
 }
 
 /// Why a UMR is refused.
@@ -191,4 +199,18 @@ pub enum UmrFault {
     PageSize(u8),
     #[error("its range runs past the end of the address space")]
     Wraps,
+    #[error(transparent)]
+    Signature(#[from] SignatureFault),
+}
+
+/// Why signatures cannot be set up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum SignatureFault {
+    #[error("it was not made for signatures")]
+    PlainKey,
+    #[error("there is no PSV {0:#x} in this protection domain")]
+    Psv(u32),
+    #[error("the card does not support {0}")]
+    Unsupported(&'static str),
 }

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use umlx5_fabric::Settings;
-use umlx5_hw::caps::{HcaCaps, HostCaps, Port, PortContext};
+use umlx5_hw::caps::{HcaCaps, HostCaps, PagedOperations, PagingCaps, Port, PortContext};
 use umlx5_wire::roce;
 
 use crate::{AddressError, Interface};
@@ -36,6 +36,19 @@ impl Capabilities {
         })
     }
 
+    /// Which operations may use on-demand keys: all that each transport has.
+    pub(crate) fn paging(&self) -> PagingCaps {
+        let paged = self.general.pg();
+        let datagram =
+            PagedOperations::new().with_send(paged).with_receive(paged).with_srq_receive(paged);
+        let reliable =
+            datagram.with_write(paged).with_read(paged).with_atomic(paged && self.general.atomic());
+        let shared = reliable.with_receive(false);
+        let caps = PagingCaps::new().with_ud(datagram).with_uc(datagram.with_write(paged));
+        let caps = caps.with_rc(reliable).with_xrc(shared);
+        if self.general.dct() { caps.with_dc(shared) } else { caps }
+    }
+
     /// The one port of the fabric's card `device`, which is always up.
     pub fn port(&self, device: u8) -> Port {
         // Cards on different hosts tell each other apart by their GUIDs.
@@ -56,11 +69,18 @@ pub struct Model {
 /// The models. The first is the default.
 pub const MODELS: &[Model] = &[
     Model { name: "connectx-7", adjust: |caps| identify(caps, 0x1021, (28, 39, 1002)) },
-    Model { name: "connectx-5", adjust: |caps| identify(caps, 0x1017, (16, 35, 3006)) },
+    Model {
+        name: "connectx-5",
+        adjust: |caps| {
+            let general = caps.general.with_dma_mmo_qp(false);
+            identify(Capabilities { general, ..caps }, 0x1017, (16, 35, 3006))
+        },
+    },
     Model {
         name: "connect-ib",
         adjust: |caps| {
-            let general = caps.general.with_umr_extended_translation_offset(false);
+            let general =
+                caps.general.with_umr_extended_translation_offset(false).with_dma_mmo_qp(false);
             let host = caps.host.with_fmr(false).with_device_memory(0);
             identify(Capabilities { general, host }, 0x1011, (10, 16, 1200))
         },
@@ -109,7 +129,21 @@ impl Model {
             .with_uc(true)
             .with_ud(true)
             .with_xrc(true)
+            .with_dct(true)
+            .with_log_max_ra_req_dc(4)
+            .with_log_max_ra_res_dc(4)
+            .with_max_wqe_sz_sq_dc(1024)
             .with_fixed_buffer_size(true)
+            .with_sctr_data_cqe(true)
+            .with_dma_mmo_qp(true)
+            .with_log_dma_mmo_max_size(21)
+            .with_sho(true)
+            .with_sigerr_cqe(true)
+            .with_sigerr_domain_and_sig_type(true)
+            .with_drain_sigerr(true)
+            .with_sig_crc32c(true)
+            .with_sig_crc64_xp10(true)
+            .with_sig_block_4048(true)
             .with_log_pg_sz(umlx5_hw::PAGE_SHIFT)
             .with_max_wqe_sz_sq(1024)
             .with_max_wqe_sz_rq(512);
@@ -174,6 +208,9 @@ pub const KNOBS: &[Knob] = knobs! {
     general.umr_indirect_mkey_disabled: 0..=1, "a UMR cannot load an indirect key";
     general.atomic: 0..=1, "atomic operations";
     general.pg: 0..=1, "on-demand paging";
+    general.dct: 0..=1, "dynamically connected transport";
+    general.sho: 0..=1, "signature keys";
+    general.dma_mmo_qp: 0..=1, "the work request that copies memory";
     host.fast_reg: 0..=1, "fast-registration regions";
     host.fmr: 0..=1, "fast memory regions (FMRs)";
     host.log_max_page_size: 12..=46, "log2 of a key's largest page";

@@ -41,7 +41,7 @@ pub(crate) struct Neighbour {
     pub(crate) deaf: bool,
     /// It has taken up the link, which therefore outlives this member.
     pub(crate) has_answered: bool,
-    /// For those of its XRC queue pairs whose last packet left something to remember.
+    /// For those of its XRC and DC initiators whose last packet left something to remember.
     pub(crate) stand_ins: HashMap<Qpn, Box<Qp>>,
     /// Something was sent or released that the peer may need waking for.
     unannounced: bool,
@@ -362,6 +362,14 @@ impl Neighbours {
             .filter(|(_, neighbour)| neighbour.peer.is_gone(member.fabric()))
             .map(|(index, _)| index)
             .collect()
+    }
+
+    /// Takes away all that stand in for `target`.
+    #[expect(clippy::vec_box, reason = "that is how they are kept")]
+    pub(crate) fn take_stand_ins(&mut self, target: Qpn) -> Vec<Box<Qp>> {
+        let all = self.all.iter_mut().map(|(_, neighbour)| &mut neighbour.stand_ins);
+        let taken = all.flat_map(|stand_ins| stand_ins.extract_if(|_, qp| qp.number == target));
+        taken.map(|(_, stand_in)| stand_in).collect()
     }
 
     /// Closes a neighbour's links, and returns what is left of it.

@@ -17,7 +17,9 @@ use crate::cq::{CqSlot, Reports};
 use crate::engine::{Core, Engine};
 use crate::key::Access;
 use crate::srq::Srq;
-use crate::transport::{Hazards, Landing, Mirror, Paging, QpNotice, Remote, Retry, Sabotage};
+use crate::transport::{
+    Hazards, Landing, Mirror, Paging, QpNotice, Remote, Retry, Sabotage, Target,
+};
 
 pub(crate) struct Qp {
     pub(crate) number: Qpn,
@@ -28,6 +30,10 @@ pub(crate) struct Qp {
     pub(crate) receive: ReceiveQueue,
     /// Set if its peer is across the wire.
     pub(crate) remote: Option<Box<Remote>>,
+    /// Set if it is a DC target, which the commands on queue pairs do not know.
+    pub(crate) target: Option<Box<Target>>,
+    /// It carries out `MMO`.
+    pub(crate) copies_memory: bool,
 }
 
 /// A place in the stream of packets that a send queue makes.
@@ -122,6 +128,8 @@ impl Qp {
             context,
             record,
             remote: None,
+            target: None,
+            copies_memory: false,
             send: SendQueue {
                 ring: rings.part(receive, send),
                 cq: cqs[0],
@@ -136,18 +144,24 @@ impl Qp {
         }
     }
 
-    /// One that only receives, through the XRC queue `srq` with this `srq_number`.
+    /// One that only receives, through a shared queue with this number.
     pub(crate) fn without_rings(
         number: Qpn,
         context: QpContext,
-        srq: &Srq,
-        srq_number: u32,
-    ) -> Option<Self> {
+        (srq, srq_number): (&Srq, u32),
+        cq: CqSlot,
+    ) -> Self {
         let context = context
             .with_no_send_queue(true)
             .with_receive_kind(ReceiveKind::SHARED)
             .with_srq(srq_number);
-        Some(Self::new(number, context, &srq.ring, srq.record.part(0, 0), [srq.cq?; 2]))
+        Self::new(number, context, &srq.ring, srq.record.part(0, 0), [cq; 2])
+    }
+
+    /// Another like one that has no rings, with nothing under way.
+    pub(crate) fn twin(&self) -> Self {
+        let (record, cqs) = (self.record.part(0, 0), [self.receive.cq; 2]);
+        Self::new(self.number, self.context, &self.receive.ring, record, cqs)
     }
 
     #[inline]
@@ -236,8 +250,12 @@ impl Qp {
         length: usize,
         reports: &mut Reports,
     ) {
-        let cqe = self.cqe(CqeKind::REQUEST, wqe).with_opcode(opcode).with_length(length);
-        reports.complete(self.send.cq, cqe, false);
+        reports.complete(self.send.cq, self.send_cqe(wqe, opcode, length), false);
+    }
+
+    #[inline(always)]
+    pub(crate) fn send_cqe(&self, wqe: u16, opcode: Opcode, length: usize) -> Cqe {
+        self.cqe(CqeKind::REQUEST, wqe).with_opcode(opcode).with_length(length)
     }
 
     fn fail_oldest_send(&mut self, syndrome: Syndrome, reports: &mut Reports) {
@@ -340,7 +358,8 @@ impl Engine {
         if let Some(qp) = self.qps.get(qpn.0)
             && qp.can_receive()
             && qp.remote.is_none()
-            && matches!(qp.context.service(), Service::RC | Service::UC | Service::XRC)
+            && !qp.context.service().is_datagram()
+            && qp.context.service() != Service::REG_UMR
             && !self.core.is_cut_off
         {
             self.qps.post(qpn.0, QpNotice::of(&qp.context).encode());

@@ -30,6 +30,7 @@ pub(crate) struct Context {
 pub(crate) struct Objects {
     pub(crate) devx: crate::verbs::devx::Table,
     pub(crate) qps: FxHashMap<u32, Arc<UserQp>>,
+    pub(crate) targets: Slab<crate::verbs::UserTarget>,
     pub(crate) srqs: FxHashMap<u32, UserSrq>,
     pub(crate) xrcds: Slab<(Arc<Xrcd>, Option<Stake>)>,
     /// Memory windows.
@@ -51,6 +52,8 @@ pub(crate) struct UserCq {
     pub(crate) user_handle: usize,
     /// The address of its doorbell record.
     pub(crate) record: usize,
+    /// Its entries have 128 bytes.
+    pub(crate) wide: bool,
     pub(crate) channel: Option<Arc<EventFile>>,
     pub(crate) alarms: Arc<EventFile>,
 }

@@ -1,6 +1,7 @@
 //! Probes of the Rust API. Each takes its size from `LENGTH` and its number of threads from `THREADS`,
 //! and prints one figure.
 
+mod crc;
 mod registration;
 mod srp;
 mod transfer;
@@ -9,6 +10,7 @@ use std::env;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use crc_fast::CrcAlgorithm::{Crc16T10Dif, Crc32Iscsi};
 
 fn main() -> Result<()> {
     let name = env::args().nth(1).context("name a probe")?;
@@ -20,6 +22,9 @@ fn main() -> Result<()> {
         "follow_write_lat" => return transfer::follow(true, length),
         "follow_write_bw" => return transfer::follow(false, length),
         "srp_read" => srp::read(length)?,
+        "t10dif_512" => crc::blocks(Crc16T10Dif, 512, length)?,
+        "t10dif_4096" => crc::blocks(Crc16T10Dif, 4096, length)?,
+        "crc32c_4096" => crc::blocks(Crc32Iscsi, 4096, length)?,
         "commands_warm" => registration::commands_warm(length)?,
         "commands_saved" => registration::commands_saved(length)?,
         kind => registration::time(kind, length, threads)?,

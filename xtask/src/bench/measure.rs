@@ -24,6 +24,7 @@ pub(super) enum ProcessVm {
 pub(super) enum Mode {
     Plain,
     Datagrams,
+    Dynamic,
     Events,
     /// Between two fabrics.
     Roce,
@@ -34,6 +35,7 @@ impl Mode {
         match self {
             Self::Plain | Self::Roce => "",
             Self::Datagrams => " -c UD",
+            Self::Dynamic => " -c DC",
             Self::Events => " -e",
         }
     }
@@ -152,7 +154,7 @@ const ADDRESSES: [&str; 2] = ["127.0.47.1", "127.0.47.2"];
 pub(crate) fn compile_device_probes(output: &Path) -> Result<()> {
     let sources = xtask::workspace().join("xtask/probes");
     cc::compile_connection_cases(
-        &["device.c", "connections.c"].map(|name| sources.join(name)),
+        &["device.c", "connections.c", "keys.c"].map(|name| sources.join(name)),
         output,
     )
 }
@@ -236,7 +238,11 @@ impl Contenders {
     /// perftest never looks at what it moved, so this makes a transfer of the same shape that does.
     pub(super) fn verify(&self, measure: &Measure) -> Result<()> {
         if let Measure::Perftest { program, mode, length, process_vm, .. } = *measure {
-            let kind = if matches!(mode, Mode::Datagrams) { "_ud" } else { "" };
+            let kind = match mode {
+                Mode::Datagrams => "_ud",
+                Mode::Dynamic => "_dc",
+                _ => "",
+            };
             let mut command = self.confined(&self.device_probes, mode, ADDRESSES[0], process_vm);
             if matches!(mode, Mode::Roce) {
                 let peer = self.umlx5.on_ethernet(ADDRESSES[1]);

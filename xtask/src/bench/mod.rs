@@ -2,6 +2,7 @@
 
 mod api_rows;
 mod measure;
+mod offload_rows;
 mod report;
 mod roce_rows;
 mod rows;
@@ -29,6 +30,7 @@ pub(crate) struct Options {
 pub(crate) fn run(options: &Options) -> Result<()> {
     let mut rows = rows::all();
     rows.extend(verbs_rows::all());
+    rows.extend(offload_rows::all());
     rows.extend(api_rows::all());
     rows.extend(srp_rows::all());
     rows.extend(roce_rows::all());

@@ -4,7 +4,7 @@ use super::measure::{Measure, Mode, ProcessVm, UcxSetup};
 use super::report::{Target, Unit};
 use super::rows::{KIB, Row, versus};
 
-fn perftest(program: &'static str, mode: Mode, length: u32, iterations: u32) -> Measure {
+pub(super) fn perftest(program: &'static str, mode: Mode, length: u32, iterations: u32) -> Measure {
     Measure::Perftest { program, mode, length, iterations, process_vm: ProcessVm::Allowed }
 }
 

@@ -94,6 +94,8 @@ cases! {
         devx_queues_receive_and_raise_events
         devx_events_wait_for_a_slow_reader
         devx_refuses_bad_mailboxes
+        devx_key_of_fixed_pieces
+        devx_target_counts_wrong_keys_and_drains
         devx_names_only_its_own_objects
         devx_survives_the_unmapping_of_its_queues
     }
@@ -195,6 +197,26 @@ cases! {
         key_configured_with_a_list
         key_configured_with_interleaved_pieces
         list_longer_than_its_key
+    }
+    dynamic in all {
+        dc_moves_every_size
+        one_initiator_reaches_many_targets
+        many_initiators_share_a_target
+        refusals_fail_the_initiator_alone
+        destroyed_target_takes_nothing
+    }
+    offloads in all {
+        card_copies_memory
+        raw_requests
+        small_messages_travel_in_completions
+        fetched_words_travel_in_completions
+    }
+    signatures in all {
+        fields_have_their_known_values
+        every_pair_of_domains_in_every_direction
+        the_first_bad_field_is_reported
+        a_field_may_come_in_parts_and_be_copied
+        pipelining_stops_before_the_reply
     }
     ordering in all {
         completed_write_is_in_memory

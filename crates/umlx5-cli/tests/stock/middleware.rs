@@ -50,6 +50,7 @@ in_settings!(ucx_over_ud_verbs, [normal, second_ucx], |sandbox| {
 in_settings!(ucx_over_rc_mlx5, [normal, second_ucx], |sandbox| {
     ucx_perftest(sandbox, "rc_mlx5,ud_mlx5:aux")
 });
+in_settings!(ucx_over_dc_mlx5, [normal, second_ucx], |sandbox| ucx_perftest(sandbox, "dc_mlx5"));
 in_settings!(ucx_over_ud_mlx5, [normal, second_ucx], |sandbox| ucx_perftest(sandbox, "ud_mlx5"));
 
 /// Puts and gets end with a flush through a key of UCX's own making, and sleeping takes events.

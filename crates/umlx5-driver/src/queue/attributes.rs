@@ -118,6 +118,8 @@ pub enum Transport {
     XrcInitiator,
     /// Its receiving end.
     XrcTarget,
+    /// Dynamically connected: each request names a [`Dct`](super::Dct).
+    DcInitiator,
 }
 
 impl Transport {
@@ -128,6 +130,7 @@ impl Transport {
             Self::Ud => (caps.ud(), Service::UD),
             Self::Management => (true, Service::QP1),
             Self::XrcInitiator | Self::XrcTarget => (caps.xrc(), Service::XRC),
+            Self::DcInitiator => (caps.dct(), Service::DCI),
         };
         needs(supported, "this transport").map(|()| service)
     }
@@ -146,6 +149,7 @@ impl Transport {
         match self {
             Self::Ud | Self::Management => always | Mask::QKEY,
             Self::Uc => connected,
+            Self::DcInitiator => always | Mask::PATH_MTU | requester,
             Self::XrcInitiator => connected | requester,
             Self::XrcTarget => connected | responder,
             Self::Rc => connected | requester | responder,

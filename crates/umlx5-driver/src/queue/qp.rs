@@ -19,6 +19,15 @@ const MIGRATED: u8 = 3;
 /// `QpContext::mtu` for 4096 bytes.
 const LARGEST_MTU: u8 = 5;
 
+/// How much data may go into completions: zero, `SCATTER_32` or `SCATTER_64`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Scatter {
+    /// Of received messages.
+    pub receives: u8,
+    /// Of what reads and atomic operations bring.
+    pub replies: u8,
+}
+
 /// The shape of a queue pair.
 pub struct QpConfig<'a> {
     /// Its kind. An XRC target is made by [`Qp::xrc_target`].
@@ -27,6 +36,8 @@ pub struct QpConfig<'a> {
     pub srq: Option<&'a Arc<Srq>>,
     /// It does not receive the multicast datagrams that it sends.
     pub blocks_own_multicast: bool,
+    /// Only for rings whose reader looks for data in completions.
+    pub scatter: Scatter,
     /// Where its sends complete.
     pub send_cq: &'a Arc<Cq>,
     /// Where its receives complete.
@@ -83,6 +94,7 @@ impl<'a> QpConfig<'a> {
             transport: Transport::Rc,
             srq: None,
             blocks_own_multicast: false,
+            scatter: Scatter::default(),
             send_cq: cq,
             receive_cq: cq,
             page,
@@ -125,6 +137,8 @@ impl<'a> QpConfig<'a> {
             .with_log_send_size(log2("the size of a send ring", self.send_blocks, largest)?)
             .with_receive_kind(receive_kind)
             .with_srq(shared.map_or(0, |srq| srq.number()))
+            .with_scatter_receives(self.scatter.receives)
+            .with_scatter_replies(self.scatter.replies << 4 | self.scatter.replies)
             .with_blocks_own_multicast(self.blocks_own_multicast)
             .with_log_receive_size(log2(
                 "the size of a receive ring",

@@ -174,6 +174,7 @@ impl End {
             transport: umlx5_driver::Transport::Rc,
             srq: None,
             blocks_own_multicast: false,
+            scatter: umlx5_driver::Scatter::default(),
             send_cq: &cq,
             receive_cq: &cq,
             page,

@@ -1,12 +1,15 @@
 //! The firmware: commands in, answers out. A refused command changes nothing.
 
+mod offloads;
 mod pool;
 mod queues;
 mod shared;
 mod states;
 mod user;
 
-use umlx5_hw::caps::{ATOMIC_PAGE, AtomicCaps, GENERAL_PAGE, HOST_PAGE, PAGE_BYTES, PortContext};
+use umlx5_hw::caps::{
+    ATOMIC_PAGE, AtomicCaps, GENERAL_PAGE, HOST_PAGE, PAGE_BYTES, PAGING_PAGE, PortContext,
+};
 use umlx5_hw::command::{Command, CreateMkeyIn, ObjectIn, ObjectOut, QueryPortIn, Status};
 use umlx5_hw::layout::Layout;
 use umlx5_hw::mkey::{AccessMode, OCTOWORD};
@@ -238,13 +241,15 @@ impl Engine {
             Command::DETACH_FROM_MCG => self.detach(parse(input)?.0),
             Command::ALLOC_MEMIC => self.allocate_memory(parse(input)?.0, output),
             Command::DEALLOC_MEMIC => self.free_memory(parse(input)?.0),
-            _ => Err(Refusal::Opcode),
+            _ => self.execute_offload(head, input, output),
         }
     }
 
     fn query_capabilities(&self, op_mod: u16, output: &mut [u8]) -> Result<(), Refusal> {
         let atomics = AtomicCaps::new().with_host_order(1).with_operations(0b11).with_sizes(8);
+        let paging = self.core.caps.paging();
         let page = match op_mod & !1 {
+            PAGING_PAGE => paging.as_bytes(),
             ATOMIC_PAGE if self.core.caps.general.atomic() => atomics.as_bytes(),
             GENERAL_PAGE => self.core.caps.general.as_bytes(),
             HOST_PAGE => self.core.caps.host.as_bytes(),
@@ -293,7 +298,7 @@ impl Engine {
         } else {
             unless(context.access_mode_high() != 0, "this access mode")?;
         }
-        unless(context.signature_enabled(), "signature keys")?;
+        self.check_signatures(&context)?;
         if context.access_mode() == AccessMode::KLM {
             at_most(
                 "the list's length",

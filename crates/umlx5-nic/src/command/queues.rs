@@ -132,7 +132,8 @@ impl Engine {
             (request.context().with_state(QpState::RESET), self.core.caps.general);
         let known =
             [Service::RC, Service::UC, Service::UD, Service::XRC, Service::QP1, Service::REG_UMR];
-        unless(!known.contains(&context.service()), "this transport")?;
+        let initiates = context.service() == Service::DCI && caps.dct();
+        unless(!known.contains(&context.service()) && !initiates, "this transport")?;
         let is_kernels = [Service::QP1, Service::REG_UMR].contains(&context.service());
         if is_from_user(input) && (is_kernels || context.fast_registration()) {
             return Err(Refusal::Privileged("a queue pair of the kernel's kinds"));
@@ -193,7 +194,11 @@ impl Engine {
     }
 
     pub(super) fn find_qp(&mut self, number: u32) -> Result<&mut Qp, Refusal> {
-        self.qps.get_mut(number).map(|qp| &mut **qp).ok_or(Refusal::Unknown("queue pair", number))
+        self.qps
+            .get_mut(number)
+            .map(|qp| &mut **qp)
+            .filter(|qp| qp.target.is_none())
+            .ok_or(Refusal::Unknown("queue pair", number))
     }
 
     pub(crate) fn destroy_qp(&mut self, number: u32) -> Result<(), Refusal> {
@@ -219,6 +224,7 @@ impl Engine {
         let qp = self.find_qp(number)?;
         let context = qp.context.with_send_psn(qp.send.state.next.sequence);
         let context = context.with_receive_psn(qp.receive.state.sequence);
+        let context = context.with_send_counter(qp.send.state.next.wqe);
         answer.copy_from_slice(QueryQpOut::new().with_context(context).as_bytes());
         Ok(())
     }

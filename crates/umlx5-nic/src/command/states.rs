@@ -2,8 +2,9 @@
 
 use umlx5_hw::Qpn;
 use umlx5_hw::caps::Port;
-use umlx5_hw::command::{Command, QpIn};
+use umlx5_hw::command::{Command, ExtendedQpIn, QpIn};
 use umlx5_hw::qp::{Optional, QpContext, QpState, Service};
+use zerocopy::FromBytes;
 
 use super::{Refusal, at_most, parse, unless};
 use crate::engine::Engine;
@@ -42,10 +43,13 @@ impl Engine {
             old.state() != QpState::INIT && old.path().remote_gid() != context.path().remote_gid();
         unless(moves && (far || self.leads_far(&old)), "moving a connection to another host")?;
 
+        let copies_memory = self.asks_to_copy(input, &context)?;
+
         self.hide(qpn);
         let attempt = self.next_attempt();
         let qp = self.find_qp(qpn.0)?;
         qp.context = context;
+        qp.copies_memory = copies_memory.unwrap_or(qp.copies_memory);
         if far && request.command() == Command::INIT2RTR_QP {
             qp.remote = Some(Box::new(Remote::new(&context)));
         }
@@ -65,6 +69,24 @@ impl Engine {
         Ok(())
     }
 
+    /// What the mailbox's extension says of copying memory, if anything.
+    fn asks_to_copy(&self, input: &[u8], context: &QpContext) -> Result<Option<bool>, Refusal> {
+        let extension = ExtendedQpIn::ref_from_prefix(input).ok().map(|(request, _)| request);
+        let Some(request) =
+            extension.filter(|request| request.extended() && request.optional() != 0)
+        else {
+            return Ok(None);
+        };
+        unless(
+            request.optional() != ExtendedQpIn::COPIES_MEMORY,
+            "changing these optional fields",
+        )?;
+        let can_copy = matches!(context.service(), Service::RC | Service::DCI)
+            && self.core.caps.general.dma_mmo_qp();
+        unless(request.copies_memory() && !can_copy, "copying memory on this queue pair")?;
+        Ok(Some(request.copies_memory()))
+    }
+
     /// Whether a queue pair is connected to one across the wire.
     fn leads_far(&self, context: &QpContext) -> bool {
         let connected = matches!(context.service(), Service::RC | Service::UC | Service::XRC);
@@ -73,19 +95,20 @@ impl Engine {
             && self.core.is_far(context.path().remote_gid())
     }
 
-    fn check_settings(&self, context: &QpContext) -> Result<(), Refusal> {
+    pub(super) fn check_settings(&self, context: &QpContext) -> Result<(), Refusal> {
         let (caps, path) = (self.core.caps.general, context.path());
         if !(1..=caps.num_ports()).contains(&path.port()) {
             return Err(Refusal::Unknown("port", path.port().into()));
         }
         at_most("the partition key index", path.pkey_index(), 0_u8)?;
         unless(context.remote_atomic() && !caps.atomic(), "atomic operations")?;
+        unless(context.drains_on_bad_signature() && !caps.drain_sigerr(), "signature pipelining")?;
         if context.state() == QpState::INIT || context.service() == Service::REG_UMR {
             return Ok(());
         }
         at_most("log_msg_max", context.log_max_message(), caps.log_max_msg())?;
         unless(!(1..=Port::MAX_MTU).contains(&context.mtu()), "this path MTU")?;
-        if caps.ethernet() && !context.service().is_datagram() {
+        if caps.ethernet() && !context.service().is_addressed_by_request() {
             unless(!path.global(), "a path with no GID on Ethernet")?;
         }
         if self.leads_far(context) {
@@ -112,8 +135,7 @@ fn changed(mut context: QpContext, request: &QpIn) -> QpContext {
         }
         Command::INIT2RTR_QP => {
             optional |= Optional::MIN_RNR_TIMER | Optional::READS_ANSWERED;
-            // A datagram names its own path.
-            optional.set(Optional::PATH, !context.service().is_datagram());
+            optional.set(Optional::PATH, !context.service().is_addressed_by_request());
             context = context
                 .with_mtu(new.mtu())
                 .with_log_max_message(new.log_max_message())
@@ -138,6 +160,9 @@ fn changed(mut context: QpContext, request: &QpIn) -> QpContext {
         Optional::READS_SENT => context.with_log_reads_sent(new.log_reads_sent()),
         Optional::READS_ANSWERED => context.with_log_reads_answered(new.log_reads_answered()),
         Optional::RETRY_COUNT => context.with_retry_count(new.retry_count()),
+        Optional::DRAINS_ON_BAD_SIGNATURE => {
+            context.with_drains_on_bad_signature(new.drains_on_bad_signature())
+        }
         Optional::RNR_RETRY => context.with_rnr_retry(new.rnr_retry()),
         Optional::ACK_TIMEOUT => {
             context.with_path(context.path().with_ack_timeout(new.path().ack_timeout()))

@@ -174,6 +174,8 @@ impl Engine {
         let all = self.qps.values().map(|qp| qp.number);
         for qpn in all.filter(|&qpn| self.check_queues_mapped(qpn).is_err()).collect::<Vec<_>>() {
             self.halt(qpn, QpState::RESET);
+            // They would complete their receives there.
+            drop(self.neighbours.take_stand_ins(qpn));
         }
     }
 }

@@ -158,8 +158,10 @@ impl Engine {
     /// The driver frees the memory of a dead card's objects without asking, so none may be left.
     fn die(&mut self) {
         for qpn in self.qps.values().map(|qp| qp.number).collect::<Vec<_>>() {
-            // It exists, which is all that this asks.
-            let _ = self.destroy_qp(qpn.0);
+            // It exists as one or the other, which is all that these ask.
+            if self.destroy_qp(qpn.0).is_err() {
+                let _ = self.drain_target(qpn.0).and_then(|()| self.destroy_target(qpn.0));
+            }
         }
         self.core.keys.destroy_all();
         self.core.srqs =

@@ -7,6 +7,7 @@
 mod grant;
 mod listing;
 mod query;
+mod signed;
 mod table;
 mod translate;
 mod umr;
@@ -25,6 +26,7 @@ pub use unmap::MemoryChange;
 
 use crate::model::Capabilities;
 use crate::segment::Segments;
+use crate::signature::{Psvs, Signing};
 use crate::transport::MIN_SPLIT;
 use crate::{KeyFault, Refusal, UmrFault};
 use table::Table;
@@ -49,6 +51,8 @@ struct Key {
     /// The span is the key's bytes, in order.
     flat: bool,
     damage: Option<Box<Damage>>,
+    /// For a key that was made for signatures. Its grant then counts the bytes of the wire.
+    signing: Option<Box<Signing>>,
 }
 
 /// The keys of one open device.
@@ -60,6 +64,7 @@ pub(crate) struct Keys {
     spans: Option<Spans>,
     pub(crate) segments: Segments,
     pub(crate) changes: listing::Changes,
+    pub(crate) psvs: Psvs,
 }
 
 impl Keys {
@@ -71,6 +76,7 @@ impl Keys {
             spans: None,
             segments: Segments::default(),
             changes: listing::Changes::default(),
+            psvs: Psvs::default(),
         }
     }
 
@@ -109,6 +115,13 @@ impl Keys {
             span: 0..0,
             flat: false,
             damage: None,
+            signing: (context.bsf_octowords() != 0).then(|| {
+                Box::new(Signing::new(
+                    context.signature_enabled(),
+                    context.signature_errors(),
+                    length,
+                ))
+            }),
         };
         if table.len() > capacity * OCTOWORD {
             return Err(UmrFault::Overflow { needed: table.len() / OCTOWORD, capacity }.into());

@@ -19,7 +19,11 @@ impl Keys {
             .with_tag(key.grant.key.tag())
             .with_pd(key.grant.pd)
             .with_start(key.grant.start);
-        Some(match key.grant.length {
+        let (context, length) =
+            key.signing.as_ref().map_or((context, key.grant.length), |signing| {
+                (context.with_signature_enabled(signing.enabled), signing.memory_length)
+            });
+        Some(match length {
             usize::MAX => context.with_length64(true),
             length => context.with_length(length),
         })

@@ -64,7 +64,25 @@ impl Keys {
         self.walk(found, offset, length, access, pieces, 0)
     }
 
+    #[inline]
     fn walk(
+        &self,
+        key: &Key,
+        first: usize,
+        length: usize,
+        access: Access,
+        pieces: &mut Pieces,
+        depth: u8,
+    ) -> Result<(), KeyFault> {
+        match &key.signing {
+            Some(signing) => {
+                self.walk_signed((key, signing), first..first + length, access, pieces, depth)
+            }
+            None => self.walk_table(key, first, length, access, pieces, depth),
+        }
+    }
+
+    pub(super) fn walk_table(
         &self,
         key: &Key,
         first: usize,

@@ -14,10 +14,10 @@ use crate::{Fault, KeyFault, UmrFault, WqeFault};
 /// A UMR, and the queue pair that posted it.
 pub(crate) struct Umr<'a> {
     key: Mkey,
-    control: &'a UmrSegment,
-    context: &'a MkeyContext,
+    pub(super) control: &'a UmrSegment,
+    pub(super) context: &'a MkeyContext,
     /// The table, or the segment that points to it.
-    rest: &'a [u8],
+    pub(super) rest: &'a [u8],
     qpn: Qpn,
     poster: &'a QpContext,
 }
@@ -37,7 +37,7 @@ impl<'a> Umr<'a> {
         Ok(Self { key, control, context, rest, qpn, poster })
     }
 
-    fn table_bytes(&self) -> usize {
+    pub(super) fn table_bytes(&self) -> usize {
         self.control.table_octowords() * OCTOWORD
     }
 
@@ -94,7 +94,7 @@ impl<'a> Umr<'a> {
 
     /// The value in the UMR if the mask selects it, and else the key's own.
     #[inline]
-    fn pick<T>(&self, field: UmrMask, new: impl FnOnce(&MkeyContext) -> T, old: T) -> T {
+    pub(super) fn pick<T>(&self, field: UmrMask, new: impl FnOnce(&MkeyContext) -> T, old: T) -> T {
         if self.control.mask().contains(field) { new(self.context) } else { old }
     }
 
@@ -128,7 +128,13 @@ impl Keys {
         umr.check_state(key).map_err(refuse)?;
         umr.check_table(key, &self.caps).map_err(refuse)?;
 
-        let grant = umr.grant_after(&key.grant);
+        let mut grant = umr.grant_after(&key.grant);
+        let signing = match key.signing.is_some() || umr.signs() {
+            true => {
+                umr.signing_after(key, &mut grant, self).map_err(|fault| refuse(fault.into()))?
+            }
+            false => None,
+        };
         let free = umr.pick(UmrMask::FREE, MkeyContext::free, key.free);
         let page_shift = umr.pick(UmrMask::PAGE_SIZE, MkeyContext::page_shift, key.page_shift);
         if !free {
@@ -157,6 +163,9 @@ impl Keys {
                 key.remote_invalidate =
                     umr.pick(UmrMask::REMOTE_INVALIDATE, remote_invalidate, key.remote_invalidate);
                 (key.grant, key.free, key.page_shift) = (grant, free, page_shift);
+                if signing.is_some() {
+                    key.signing = signing;
+                }
             },
         );
         Ok(())

@@ -6,16 +6,21 @@
 
 #![allow(unsafe_code)]
 
+use std::cell::RefCell;
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{ptr, slice};
 
 use umlx5_fabric::{Guard, Interrupted, Payload, Room};
+use umlx5_hw::signature::SignatureCqe;
 use zerocopy::FromBytes;
 
+use super::Cursor;
 use super::maps::populate;
 use crate::Inaccessible;
+use crate::signature::Passage;
 
 /// What can be assumed of a piece of memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +31,9 @@ pub(crate) enum Care {
     Protected,
     /// It is not pinned. Whatever is mapped there now counts, with the rights that it has now.
     Unpinned,
+    /// It is not memory, but bytes of the wire under a signature key: `address` counts those, and
+    /// this is the index of their passage in the list.
+    Signed(u16),
 }
 
 /// Contiguous bytes of this process.
@@ -38,7 +46,15 @@ pub(crate) struct Piece {
 
 /// Where the bytes of one packet lie, in order.
 #[derive(Default)]
-pub(crate) struct Pieces(Vec<Piece>);
+pub(crate) struct Pieces(Vec<Piece>, Signatures);
+
+#[derive(Default)]
+struct Signatures {
+    /// Those past the last signed piece are left over, since clearing the list must cost nothing.
+    passages: Vec<Passage>,
+    /// What moving the pieces has found, until it is reported.
+    bad_fields: RefCell<Vec<SignatureCqe>>,
+}
 
 impl Pieces {
     #[inline]
@@ -56,6 +72,71 @@ impl Pieces {
                 last.length += piece.length;
             }
             _ => self.0.push(piece),
+        }
+    }
+
+    /// Adds bytes of the wire, unless the list has too many such pieces.
+    pub(crate) fn push_signed(&mut self, passage: Passage, wire: Range<usize>) -> Option<()> {
+        let index = match self.last_passage() {
+            Some(last) => last.checked_add(1)?,
+            None => 0,
+        };
+        self.1.passages.truncate(index.into());
+        self.1.passages.push(passage);
+        self.0.push(Piece { address: wire.start, length: wire.len(), care: Care::Signed(index) });
+        Some(())
+    }
+
+    fn last_passage(&self) -> Option<u16> {
+        self.0.iter().rev().find_map(|piece| match piece.care {
+            Care::Signed(index) => Some(index),
+            _ => None,
+        })
+    }
+
+    /// Whether only this list's own methods can move its bytes.
+    #[inline]
+    pub(crate) fn is_signed(&self) -> bool {
+        !self.1.passages.is_empty() && self.last_passage().is_some()
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_bad_fields(&mut self) -> bool {
+        !self.1.bad_fields.get_mut().is_empty()
+    }
+
+    pub(crate) fn take_bad_fields(&mut self) -> Vec<SignatureCqe> {
+        self.1.bad_fields.take()
+    }
+
+    pub(crate) fn cursor(&self) -> Cursor<'_> {
+        Cursor::new(self)
+    }
+
+    /// Copies a piece that is not plain to or from `buffer`.
+    ///
+    /// # Safety
+    /// `buffer` must be as long as the piece, and the caller's to read or write.
+    #[cold]
+    pub(super) unsafe fn exchange(
+        &self,
+        piece: &Piece,
+        buffer: usize,
+        write: bool,
+    ) -> Result<(), Inaccessible> {
+        let report = |bad| self.1.bad_fields.borrow_mut().push(bad);
+        let bytes =
+            ptr::slice_from_raw_parts_mut(ptr::with_exposed_provenance_mut(buffer), piece.length);
+        let passage = |index| &self.1.passages[usize::from(index)];
+        // SAFETY: the caller vouches for the buffer.
+        unsafe {
+            match piece.care {
+                Care::Signed(index) if write => {
+                    passage(index).write(piece.address, &*bytes, &report)
+                }
+                Care::Signed(index) => passage(index).read(piece.address, &mut *bytes, &report),
+                _ => piece.exchange(buffer, write),
+            }
         }
     }
 
@@ -81,7 +162,7 @@ impl Pieces {
             unsafe {
                 match piece.care {
                     Care::Plain => room.append(piece.address, piece.length),
-                    _ => piece.exchange(room.take(piece.length), false)?,
+                    _ => self.exchange(piece, room.take(piece.length), false)?,
                 }
             }
         }
@@ -114,7 +195,7 @@ impl Pieces {
                     Care::Plain => {
                         target.copy_from(ptr::with_exposed_provenance(piece.address), piece.length);
                     }
-                    _ => piece.exchange(target.expose_provenance(), false)?,
+                    _ => self.exchange(&piece, target.expose_provenance(), false)?,
                 }
             }
         }
@@ -141,7 +222,7 @@ impl Pieces {
             let copied = unsafe {
                 match piece.care {
                     Care::Plain => guard.copy(piece.address, payload.address + done, piece.length),
-                    _ => Ok(piece.exchange(payload.address + done, true)?),
+                    _ => Ok(self.exchange(piece, payload.address + done, true)?),
                 }
             };
             if copied.is_err() {

@@ -274,8 +274,9 @@ impl Engine {
             true => list.locate(skipped, payload.length, &self.core.keys, access, pieces),
             false => Err(Fault::ShortReceive { length, room }),
         };
-        if let Err(fault) = landed.and_then(|()| pieces.write(payload).map_err(Fault::LocalMemory))
-        {
+        let landed = landed.and_then(|()| pieces.write(payload).map_err(Fault::LocalMemory));
+        self.core.reports.report_bad_fields(pieces, qp.receive.cq);
+        if let Err(fault) = landed {
             let (paging, events) = (&mut qp.receive.state.paging, &mut self.core.reports.events);
             let Err(fault) = paging.absorb(fault, qpn, Side::Responder, events) else {
                 return false;

@@ -32,6 +32,7 @@ pub(crate) struct QpNotice {
     pub(super) rights: Rights,
     pub(super) min_rnr_timer: u8,
     pub(super) xrcd: u32,
+    access_key: u64,
 }
 
 impl QpNotice {
@@ -44,6 +45,7 @@ impl QpNotice {
             rights: context.remote_rights(),
             min_rnr_timer: context.min_rnr_timer(),
             xrcd: context.xrcd(),
+            access_key: context.access_key(),
         }
     }
 
@@ -53,7 +55,7 @@ impl QpNotice {
             join(self.remote_qpn.0, self.first_sequence),
             join(self.pd.0, small),
             self.xrcd.into(),
-            0,
+            self.access_key,
             0,
             0,
             0,
@@ -61,7 +63,7 @@ impl QpNotice {
     }
 
     #[inline]
-    fn decode(notice: Notice) -> Self {
+    pub(super) fn decode(notice: Notice) -> Self {
         let ((remote_qpn, first_sequence), (pd, small)) = (halves(notice[0]), halves(notice[1]));
         let [rights, service, min_rnr_timer, _] = small.to_le_bytes();
         Self {
@@ -72,6 +74,7 @@ impl QpNotice {
             rights: Rights::from_bits_truncate(rights),
             min_rnr_timer,
             xrcd: halves(notice[2]).0,
+            access_key: notice[3],
         }
     }
 
@@ -79,14 +82,28 @@ impl QpNotice {
         self.remote_qpn == qpn
     }
 
+    /// The access key, if this is a DC target.
+    pub(super) fn target_key(&self) -> Option<u64> {
+        (self.service == Service::DCT).then_some(self.access_key)
+    }
+
     #[inline]
     fn admits(&self, ours: &Qp, need: Rights) -> bool {
         // A local right is used only at the peer's own invitation.
         let invited = (Rights::LOCAL_READ | Rights::LOCAL_WRITE).contains(need);
-        self.remote_qpn == ours.number
-            && self.service == ours.context.service()
-            && (invited
-                || self.first_sequence == ours.context.send_psn() && self.rights.contains(need))
+        match (self.service, ours.context.service()) {
+            (theirs, own) if theirs == own => {
+                self.remote_qpn == ours.number
+                    && (invited
+                        || self.first_sequence == ours.context.send_psn()
+                            && self.rights.contains(need))
+            }
+            (Service::DCT, Service::DCI) => {
+                self.access_key == ours.context.access_key()
+                    && (invited || self.rights.contains(need))
+            }
+            services => services == (Service::DCI, Service::DCT) && invited,
+        }
     }
 }
 
@@ -175,7 +192,7 @@ impl Core {
         let qp_posting =
             self.lookouts.queue_pairs.read(peer.id(), claim.queue_pair).ok_or(Refused)?;
         let theirs = QpNotice::decode(qp_posting.notice);
-        if !theirs.admits(qp, need) {
+        if !theirs.admits(qp, need) || pieces.is_signed() {
             return Err(Refused);
         } else if errand.length == 0 {
             return if peer.is_gone(self.member.fabric()) { Err(Refused) } else { Ok(()) };

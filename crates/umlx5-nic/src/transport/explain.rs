@@ -32,7 +32,7 @@ impl Request {
     pub(super) fn posted(wqe: &Wqe<'_>) -> Self {
         let (opcode, key) = (wqe.control.opcode(), Mkey(wqe.control.immediate()));
         match wqe.message() {
-            Ok(message) if opcode != Opcode::UMR => {
+            Ok(message) if !matches!(opcode, Opcode::UMR | Opcode::SET_PSV | Opcode::MMO) => {
                 let (key, address) = (message.remote.key(), message.remote.address());
                 Self { opcode, length: Some(message.length), key, address }
             }
@@ -57,6 +57,7 @@ impl fmt::Display for Request {
             Opcode::COMPARE_SWAP => f.write_str("compare-and-swap"),
             Opcode::FETCH_ADD => f.write_str("fetch-and-add"),
             Opcode::UMR => write!(f, "UMR on key {}", self.key),
+            Opcode::MMO => f.write_str("copy"),
             other => write!(f, "request {other:?}"),
         }?;
         let Some(length) = self.length else { return Ok(()) };

@@ -1,4 +1,4 @@
-//! The transports. This describes the connected ones; [`datagram`] and [`xrc`] have the rest.
+//! The transports. This describes the connected ones; [`datagram`], [`xrc`] and [`dc`] have the rest.
 //!
 //! A request travels in one of two ways. As packets on a link, it is carried out by the peer's engine
 //! ([`requester`], [`responder`], [`replies`]). A lone write or read is instead copied straight into
@@ -8,9 +8,11 @@
 //! over the [`wire`].
 
 mod datagram;
+mod dc;
 mod direct;
 mod explain;
 mod hazards;
+mod local;
 mod pace;
 mod packet;
 mod paging;
@@ -19,6 +21,7 @@ mod requester;
 mod responder;
 mod retry;
 mod sabotage;
+mod scatter;
 mod split;
 mod trials;
 mod wire;
@@ -26,6 +29,7 @@ mod wqe;
 mod xrc;
 
 pub use datagram::Steering;
+pub(crate) use dc::Target;
 pub(crate) use direct::{Lookouts, QpNotice};
 pub(crate) use hazards::Hazards;
 pub(crate) use pace::Pace;

@@ -126,6 +126,11 @@ impl Engine {
     }
 
     fn land(&mut self, sent: &Sent, payload: Payload) {
+        let scatters =
+            self.qps.get(sent.packet.from.0).is_some_and(|qp| qp.context.scatter_replies() != 0);
+        if scatters && self.scatter_reply(sent, payload).is_some() {
+            return;
+        }
         match self.land_part(sent, payload) {
             Ok(()) => self.acknowledged(sent),
             Err(fault) => self.fail_sent(sent, fault),
@@ -134,9 +139,13 @@ impl Engine {
 
     /// Puts what `sent` has fetched into the requester's memory.
     pub(super) fn land_part(&mut self, sent: &Sent, payload: Payload) -> Result<(), Fault> {
-        let qp = self.qps.get(sent.packet.from.0).filter(|_| payload.length == sent.packet.length);
-        sent.locate(qp.ok_or(Fault::BadPacket)?, &self.core.keys, &mut self.scratch)?;
-        self.scratch.pieces.write(payload).map_err(Fault::LocalMemory)
+        let qp =
+            self.qps.get_mut(sent.packet.from.0).filter(|_| payload.length == sent.packet.length);
+        let qp = qp.ok_or(Fault::BadPacket)?;
+        sent.locate(qp, &self.core.keys, &mut self.scratch)?;
+        let written = self.scratch.pieces.write(payload);
+        qp.report_bad_requests(&mut self.scratch.pieces, &mut self.core.reports);
+        written.map_err(Fault::LocalMemory)
     }
 
     fn note_landing(&mut self, sent: &Sent, payload: Payload) {

@@ -97,13 +97,18 @@ pub(super) struct Requester<'a> {
 impl Requester<'_> {
     #[inline]
     fn run(&mut self, scratch: &mut Scratch) -> Result<Stop, Fault> {
-        let draining = self.qp.context.state() == QpState::DRAINING;
+        let draining = |qp: &Qp| qp.context.state() == QpState::DRAINING;
         self.turn = (self.qp.send.state.oldest, self.qp.posted_from(0));
         while self.qp.posted_from(self.qp.send.state.next.wqe) != 0 {
-            if draining && self.qp.send.state.next.offset == 0 && self.qp.send.state.rewound == 0 {
+            if draining(self.qp)
+                && self.qp.send.state.next.offset == 0
+                && self.qp.send.state.rewound == 0
+            {
                 break;
             }
-            match self.step(scratch) {
+            let step = self.step(scratch);
+            self.qp.report_bad_requests(&mut scratch.pieces, &mut self.core.reports);
+            match step {
                 Ok(None) => {}
                 Ok(Some(stop)) => return Ok(stop),
                 // Completions come in order, so the fault is met again once its turn has come.
@@ -117,7 +122,7 @@ impl Requester<'_> {
                 }
             }
         }
-        Ok(if draining { self.end_drain() } else { Stop::Idle })
+        Ok(if draining(self.qp) { self.end_drain() } else { Stop::Idle })
     }
 
     /// Every message that had begun has been sent.
@@ -159,6 +164,9 @@ impl Requester<'_> {
             }
             _ if wqe.service == Service::REG_UMR => false,
             Opcode::SEND | Opcode::SEND_IMMEDIATE => true,
+            Opcode::SET_PSV | Opcode::MMO => {
+                return self.run_offload(&wqe, &mut scratch.pieces, &mut scratch.table);
+            }
             Opcode::WRITE | Opcode::WRITE_IMMEDIATE => !wqe.service.is_datagram(),
             Opcode::SEND_INVALIDATE | Opcode::READ => wqe.service.is_reliable(),
             _ => opcode.is_atomic() && wqe.service.is_reliable() && self.core.caps.general.atomic(),
@@ -167,6 +175,10 @@ impl Requester<'_> {
             Err(WqeFault::Opcode(opcode).into())
         } else if wqe.service.is_datagram() {
             self.send_datagram(&wqe, &mut scratch.pieces)
+        } else if wqe.service == Service::DCI
+            && let Some(stop) = self.aim(&wqe, &mut scratch.pieces)?
+        {
+            Ok(Some(stop))
         } else {
             self.transmit(&wqe, &mut scratch.pieces)
         }
@@ -283,7 +295,7 @@ impl Requester<'_> {
             return Ok(Some(Stop::Stalled));
         }
         if packet.remaining >= MIN_SPLIT
-            && wqe.service == Service::RC
+            && matches!(wqe.service, Service::RC | Service::DCI)
             && let Some(step) = self.split(index, wqe, message, packet, pieces)
         {
             return step;

@@ -5,7 +5,7 @@
 //! that is interrupted or put off is simply taken again.
 
 use umlx5_fabric::{Arrival, Guard, Payload};
-use umlx5_hw::cq::{CqeKind, Syndrome};
+use umlx5_hw::cq::{Cqe, CqeKind, Syndrome};
 use umlx5_hw::mkey::Rights;
 use umlx5_hw::qp::{QpState, Service};
 use umlx5_hw::wqe::{AtomicSegment, DataSegment, Opcode};
@@ -16,6 +16,8 @@ use super::direct::{Errand, Reach};
 use super::explain::Request;
 use super::packet::{Manner, Packet, RELAYED, Verdict};
 use super::paging::Side;
+use super::scatter::Scattered;
+use super::wqe::List;
 use crate::Fault;
 use crate::engine::{Core, Engine, Scratch};
 use crate::memory::{Piece, Pieces, read_payload};
@@ -85,6 +87,7 @@ impl Engine {
         match packet.service {
             Service::UD => return self.receive_datagram(index, packet, arrival),
             Service::XRC => return self.answer_xrc(index, packet, arrival, lenient),
+            Service::DCI => return self.answer_dc(index, packet, arrival, lenient),
             RELAYED => return self.take_relayed(packet, arrival, lenient).then_some(Verdict::Done),
             _ => {}
         }
@@ -246,22 +249,48 @@ impl Responder<'_> {
             let piece = list.sole_piece().copied();
             scratch.pieces.clear();
             scratch.pieces.push(Piece::of(piece.as_slice().as_bytes()));
-            return self.reply(&scratch.pieces);
+            return self.reply(&mut scratch.pieces);
         }
         list.locate(landed, packet.length, &self.core.keys, access, &mut scratch.pieces)?;
-        let landed = self.land(&scratch.pieces, Fault::LocalMemory)?;
+        if self.qp.context.scatter_receives() != 0 && self.scatter(list, &mut scratch.pieces) {
+            return Ok(Some(Verdict::Done));
+        }
+        let landed = self.land(&mut scratch.pieces, Fault::LocalMemory)?;
         if landed != Some(Verdict::Done) {
             return Ok(landed);
         }
         if let Some(key) = invalidated.filter(|_| packet.is_last()) {
             self.core.keys.invalidate(key);
         }
-        self.count_landed(match packet.opcode {
+        self.count_landed(self.kind_of_send());
+        Ok(Some(Verdict::Done))
+    }
+
+    #[inline]
+    fn kind_of_send(&self) -> CqeKind {
+        match self.packet.opcode {
             Opcode::SEND_IMMEDIATE => CqeKind::SEND_IMMEDIATE,
             Opcode::SEND_INVALIDATE => CqeKind::SEND_INVALIDATE,
             _ => CqeKind::SEND,
-        });
-        Ok(Some(Verdict::Done))
+        }
+    }
+
+    /// Completes the receive with the message inside, and returns whether that could be done.
+    #[inline(never)]
+    fn scatter(&mut self, list: List<'_>, pieces: &mut Pieces) -> bool {
+        let (packet, payload, cq) = (self.packet, self.via.payload(), self.qp.receive.cq);
+        let is_whole = packet.first && packet.is_last() && payload.length == packet.length;
+        if !is_whole || packet.opcode == Opcode::SEND_INVALIDATE {
+            return false;
+        }
+        let mode = self.qp.context.scatter_receives();
+        let Some(data) = Scattered::of(payload, (list, pieces), mode, (&self.core.reports, cq))
+        else {
+            return false;
+        };
+        let cqe = self.completion(self.kind_of_send(), packet.length);
+        data.complete(&mut self.core.reports, cq, cqe, packet.solicited);
+        true
     }
 
     #[inline]
@@ -328,7 +357,7 @@ impl Responder<'_> {
 
     /// Moves the packet's bytes into `pieces`.
     #[inline]
-    fn land(&mut self, pieces: &Pieces, blame: fn(crate::Inaccessible) -> Fault) -> Outcome {
+    fn land(&mut self, pieces: &mut Pieces, blame: fn(crate::Inaccessible) -> Fault) -> Outcome {
         if self.packet.manner == Manner::Lending {
             return self.copy_lent(pieces);
         } else if self.via.payload().length != self.packet.length {
@@ -342,6 +371,7 @@ impl Responder<'_> {
         };
         let Some(guard) = guard else { return Ok(None) };
         let landed = pieces.scatter(self.via.payload(), guard);
+        self.core.reports.report_bad_fields(pieces, self.qp.receive.cq);
         Ok(landed.map_err(blame)?.ok().map(|()| Verdict::Done))
     }
 
@@ -376,7 +406,14 @@ impl Responder<'_> {
         begun.max(self.packet.remaining)
     }
 
-    fn reply(&mut self, pieces: &Pieces) -> Outcome {
+    fn reply(&mut self, pieces: &mut Pieces) -> Outcome {
+        let outcome = self.fill_reply(pieces);
+        self.core.reports.report_bad_fields(pieces, self.qp.receive.cq);
+        outcome
+    }
+
+    #[inline]
+    fn fill_reply(&mut self, pieces: &Pieces) -> Outcome {
         let Via::Link(index, _) = self.via else {
             let Some(wire) = &mut self.core.wire else { return Ok(None) };
             wire.answer.resize(pieces.bytes(), 0);
@@ -399,12 +436,18 @@ impl Responder<'_> {
         if !self.packet.is_last() {
             return;
         }
+        let cqe = self.completion(kind, length);
+        self.core.reports.complete(self.qp.receive.cq, cqe, self.packet.solicited);
+    }
+
+    /// Consumes the receive WQE.
+    #[inline(always)]
+    fn completion(&mut self, kind: CqeKind, length: usize) -> Cqe {
         let (packet, source_lid) = match self.via {
             Via::Link(index, _) => (self.packet, self.core.lid_of(&self.neighbours[index])),
             Via::Wire(_) => (self.packet, 0),
         };
         let cqe = self.qp.receive_cqe(kind, length, packet.immediate, packet.from, source_lid);
-        let cqe = cqe.with_service_level(self.qp.context.path().service_level());
-        self.core.reports.complete(self.qp.receive.cq, cqe, self.packet.solicited);
+        cqe.with_service_level(self.qp.context.path().service_level())
     }
 }

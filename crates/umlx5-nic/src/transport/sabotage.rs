@@ -45,7 +45,9 @@ impl Requester<'_> {
         }
         if send.sabotage.counted == Some((index, true)) {
             return Some(Err(Fault::Injected(opcode)));
-        } else if is_far || matches!(opcode, Opcode::UMR | Opcode::NOP) {
+        } else if is_far
+            || matches!(opcode, Opcode::UMR | Opcode::NOP | Opcode::SET_PSV | Opcode::MMO)
+        {
             return None;
         }
 

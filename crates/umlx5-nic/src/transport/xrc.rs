@@ -133,7 +133,7 @@ impl Engine {
             .with_user_index(srq.context.user_index())
             .with_remote_rights(target.rights)
             .with_min_rnr_timer(target.min_rnr_timer);
-        let mut qp = Qp::without_rings(packet.to, context, srq, packet.shared_queue)?;
+        let mut qp = Qp::without_rings(packet.to, context, (srq, packet.shared_queue), srq.cq?);
         qp.receive.state.sequence = sequence;
         Some(Box::new(qp))
     }

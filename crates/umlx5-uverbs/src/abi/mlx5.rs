@@ -31,12 +31,16 @@ constants! {
     }
     context: u32 = "MLX5_" {
         LIB_CAP_DYN_UAR = 2, IB_ALLOC_UCTX_DEVX = 1, IB_ALLOC_UCONTEXT_RESP_MASK_MKEY_UPDATE_TAG = 1 << 5,
+        IB_ALLOC_UCONTEXT_RESP_MASK_SQD2RTS = 1 << 3,
     }
     channel: u32 = "MLX5_IB_UAPI_DEVX_CR_EV_CH_FLAGS_" { OMIT_DATA = 1 }
     mapping: u8 = "MLX5_IB_MMAP_" { CLOCK_INFO = 7, DEVICE_MEM = 8 }
     supports: u8 = "MLX5_USER_CMDS_SUPP_UHW_" { QUERY_DEVICE = 1, CREATE_AH = 2 }
     cq: u16 = "MLX5_IB_CREATE_CQ_FLAGS_" { UAR_PAGE_INDEX = 2 }
-    qp: u32 = "MLX5_QP_FLAG_" { SCATTER_CQE = 1 << 1, ALLOW_SCATTER_CQE = 1 << 8, UAR_PAGE_INDEX = 1 << 10 }
+    qp: u32 = "MLX5_QP_FLAG_" {
+        SCATTER_CQE = 1 << 1, TYPE_DCT = 1 << 4, TYPE_DCI = 1 << 5, ALLOW_SCATTER_CQE = 1 << 8, UAR_PAGE_INDEX = 1 << 10,
+    }
+    device: u32 = "MLX5_IB_QUERY_DEV_RESP_FLAGS_" { SCAT2CQE_DCT = 1 << 3 }
 }
 
 structures! {
@@ -61,6 +65,8 @@ structures! {
     }
     CreateQp = "mlx5_ib_create_qp" {
         buf_addr: usize, db_addr: usize, sq_wqe_count: u32, rq_wqe_count: u32, rq_wqe_shift: u32, flags: u32,
-        uidx: u32, bfreg_index: u32,
+        uidx: u32, bfreg_index: u32, access_key: u64,
     }
+    ModifyQpResponse = "mlx5_ib_modify_qp_resp" { response_length: u32, dctn: u32 }
+    QueryDeviceResponse = "mlx5_ib_query_device_resp" { _mask: u32, response_length: u32, _offloads: [u32; 13], flags: u32 }
 }

@@ -64,7 +64,7 @@ constants! {
     srq: u32 = "IBV_" { SRQT_XRC = 1, SRQ_LIMIT = 2 }
     create: u32 = "IB_UVERBS_QP_CREATE_" { BLOCK_MULTICAST_LOOPBACK = 2, SQ_SIG_ALL = 1 << 12 }
     qp: u8 = "IBV_" {
-        QPT_RC = 2, QPT_UC = 3, QPT_UD = 4, QPT_XRC_SEND = 9, QPT_XRC_RECV = 10,
+        QPT_RC = 2, QPT_UC = 3, QPT_UD = 4, QPT_XRC_SEND = 9, QPT_XRC_RECV = 10, QPT_DRIVER = 0xff,
         QPS_RESET = 0, QPS_INIT = 1, QPS_RTR = 2, QPS_RTS = 3, QPS_SQD = 4, QPS_SQE = 5, QPS_ERR = 6, MIG_MIGRATED = 0,
     }
     event: u32 = "IBV_EVENT_" {

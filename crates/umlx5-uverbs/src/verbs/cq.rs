@@ -80,7 +80,14 @@ pub(super) fn create(context: &Context, call: &mut Call<'_>) -> Outcome {
     call.set_handle(CREATE_CQ_HANDLE, number);
     call.output(CREATE_CQ_RESP_CQE, &word(cq.entries() - 1));
     call.output(UHW_OUT, &number);
-    let user = UserCq { cq, user_handle, record: layout.db_addr, channel, alarms: alarms.clone() };
+    let user = UserCq {
+        cq,
+        user_handle,
+        record: layout.db_addr,
+        wide: layout.cqe_size == 128,
+        channel,
+        alarms: alarms.clone(),
+    };
     context.objects().cqs.insert(number, user);
     Ok(())
 }

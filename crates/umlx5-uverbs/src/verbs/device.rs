@@ -100,7 +100,8 @@ pub(super) fn description(device: &Device) -> mlx5::GetContextResponse {
         max_send_wqebb: 1 << caps.log_max_qp_sz(),
         max_recv_wr: 1 << caps.log_max_qp_sz(),
         num_ports: caps.num_ports().into(),
-        comp_mask: mlx5::context::IB_ALLOC_UCONTEXT_RESP_MASK_MKEY_UPDATE_TAG,
+        comp_mask: mlx5::context::IB_ALLOC_UCONTEXT_RESP_MASK_MKEY_UPDATE_TAG
+            | mlx5::context::IB_ALLOC_UCONTEXT_RESP_MASK_SQD2RTS,
         response_length: word(size_of::<mlx5::GetContextResponse>()),
         cqe_version: caps.cqe_version(),
         cmds_supp_uhw: mlx5::supports::QUERY_DEVICE | mlx5::supports::CREATE_AH,
@@ -191,8 +192,12 @@ pub(super) fn query_device(context: &Context, call: &mut Call<'_>) -> Outcome {
         ..Default::default()
     };
     call.output(CORE_OUT, &response);
-    // None of mlx5's own offloads is there.
-    call.output(UHW_OUT, &());
+    let response_length = word(call.room(UHW_OUT).min(size_of::<mlx5::QueryDeviceResponse>()));
+    let flags = mlx5::device::SCAT2CQE_DCT;
+    call.output(
+        UHW_OUT,
+        &mlx5::QueryDeviceResponse { response_length, flags, ..Default::default() },
+    );
     Ok(())
 }
 

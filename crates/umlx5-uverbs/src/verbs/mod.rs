@@ -12,6 +12,7 @@ mod inherited;
 mod memory;
 mod qp;
 mod srq;
+mod target;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -25,6 +26,7 @@ use crate::context::Context;
 use crate::errno::Failure;
 use crate::process::{self, Open};
 pub(crate) use memory::flags_of;
+pub(crate) use target::UserTarget;
 
 type Outcome = Result<(), Failure>;
 
@@ -82,7 +84,7 @@ fn classic(context: &Context, number: u32, call: &mut Call<'_>) -> Outcome {
         (command::DESTROY_CQ, false) => cq::destroy(context, call),
         (command::CREATE_QP, _) => qp::create(context, call, extended),
         (command::QUERY_QP, false) => qp::query(context, call),
-        (command::MODIFY_QP, false) => qp::modify(context, call),
+        (command::MODIFY_QP, _) => qp::modify(context, call, extended),
         (command::DESTROY_QP, false) => qp::destroy(context, call),
         (command::OPEN_QP, false) => qp::open(context, call),
         (command::ATTACH_MCAST, false) => qp::attach(context, call),

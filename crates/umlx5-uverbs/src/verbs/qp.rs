@@ -7,19 +7,19 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustix::io::Errno;
-use umlx5_driver::{Attributes, Listener, Mask, Qp, QpConfig, QueueMemory, Transport};
-use umlx5_hw::qp::{AddressPath, QpState};
+use umlx5_driver::{Attributes, Listener, Mask, Qp, QpConfig, QueueMemory, Scatter, Transport};
+use umlx5_hw::qp::{AddressPath, QpState, SCATTER_32, SCATTER_64};
 use umlx5_hw::wqe::SEGMENT;
 use umlx5_hw::{Event, QpAlarm, Qpn};
 use zerocopy::IntoBytes;
 
 use super::memory::{flags_of, rights_of};
-use super::{Outcome, cq};
+use super::{Outcome, cq, target};
 use crate::abi::uverbs::attribute::{CORE_IN, CORE_OUT, UHW_IN, UHW_OUT};
 use crate::abi::uverbs::{event, qp};
 use crate::abi::{mlx5, uverbs};
 use crate::call::Call;
-use crate::context::{Audience, Context, UserQp, word};
+use crate::context::{Audience, Context, Objects, UserQp, word};
 use crate::doorbell;
 use crate::errno::{Failure, unless, valid};
 use crate::event_file::EventFile;
@@ -79,6 +79,13 @@ pub(super) fn make(
 ) -> Result<uverbs::CreateQpResponse, Failure> {
     let unknown_flags = request.create_flags & !uverbs::create::BLOCK_MULTICAST_LOOPBACK;
     unless(request.comp_mask != 0 || unknown_flags != 0, "this kind of queue pair")?;
+    if request.qp_type == qp::QPT_DRIVER {
+        let layout: mlx5::CreateQp = call.input(UHW_IN)?;
+        if layout.flags & mlx5::qp::TYPE_DCT != 0 {
+            call.output(UHW_OUT, &());
+            return target::create(context, &request, &layout);
+        }
+    }
     let audience = Audience::default();
     let listener = listener(audience.clone());
     let qp = if request.qp_type == qp::QPT_XRC_RECV {
@@ -108,18 +115,21 @@ fn with_rings(
         qp::QPT_UC => Transport::Uc,
         qp::QPT_UD => Transport::Ud,
         qp::QPT_XRC_SEND => Transport::XrcInitiator,
+        qp::QPT_DRIVER => Transport::DcInitiator,
         _ => return Err(Failure::Unsupported("this transport")),
     };
-    // Scattering into completions is an offer that a card may decline, and this one does.
     let offers = mlx5::qp::SCATTER_CQE | mlx5::qp::ALLOW_SCATTER_CQE;
-    unless(layout.flags & !offers != mlx5::qp::UAR_PAGE_INDEX, "this mlx5 option")?;
+    let kind = if transport == Transport::DcInitiator { mlx5::qp::TYPE_DCI } else { 0 };
+    unless(layout.flags & !offers != mlx5::qp::UAR_PAGE_INDEX | kind, "this mlx5 option")?;
 
-    let (objects, receives) = (context.objects(), transport != Transport::XrcInitiator);
+    let receives = !matches!(transport, Transport::XrcInitiator | Transport::DcInitiator);
+    let objects = context.objects();
     let (pd, page) = (objects.pd(request.pd_handle)?, objects.page(layout.bfreg_index)?);
     let send_cq = objects.cq(request.send_cq_handle)?;
     let receive_cq = if receives { objects.cq(request.recv_cq_handle)? } else { send_cq.clone() };
     let srq =
         (receives && request.is_srq != 0).then(|| objects.srq(request.srq_handle)).transpose()?;
+    let scatter = scatter(&objects, layout.flags, request);
     drop(objects);
     let receive_stride =
         1_usize.checked_shl(layout.rq_wqe_shift).ok_or(Failure::Invalid("the receive stride"))?;
@@ -127,6 +137,7 @@ fn with_rings(
         transport,
         srq: srq.as_ref(),
         blocks_own_multicast: request.create_flags != 0,
+        scatter,
         send_cq: &send_cq,
         receive_cq: &receive_cq,
         page: &page,
@@ -142,6 +153,25 @@ fn with_rings(
     };
     // SAFETY: the library frees the rings and the record only once the queue pair is destroyed.
     Ok(Qp::new(&pd, config, unsafe { QueueMemory::foreign(layout.buf_addr, layout.db_addr) })?)
+}
+
+/// The library offers to take data from completions unless it is told not to. Here that saves nothing,
+/// so the offer is taken up only where the program itself has asked for it, or for wide entries.
+fn scatter(objects: &Objects, flags: u32, request: &uverbs::CreateQp) -> Scatter {
+    let asked = flags & mlx5::qp::ALLOW_SCATTER_CQE != 0;
+    let mode = |applies: bool, cq| match objects.cqs.get(&cq) {
+        _ if !applies || flags & mlx5::qp::SCATTER_CQE == 0 => 0,
+        Some(cq) if cq.wide => SCATTER_64,
+        _ if asked => SCATTER_32,
+        _ => 0,
+    };
+    let is_rc = request.qp_type == qp::QPT_RC;
+    let replies = mode(is_rc && asked, request.send_cq_handle);
+    Scatter {
+        receives: mode(is_rc || request.qp_type == qp::QPT_UC, request.recv_cq_handle),
+        // rdma-core 44 looks for them in the wrong place in a wide entry.
+        replies: if replies == SCATTER_64 { 0 } else { replies },
+    }
 }
 
 /// Gives a queue pair a handle: its number, and above that a count of the handles that it has already.
@@ -173,7 +203,7 @@ fn admit(context: &Context, user: UserQp, alarms: &Arc<EventFile>) -> uverbs::Cr
 }
 
 fn handles(qpn: u32) -> impl ExactSizeIterator<Item = u32> {
-    (0..256).map(move |count| count << 24 | qpn)
+    (0..target::HANDLE_BASE >> 24).map(move |count| count << 24 | qpn)
 }
 
 /// Makes another handle on an XRC target of this open device.
@@ -238,13 +268,19 @@ fn state(number: u8, is_set: bool) -> Result<QpState, Failure> {
     found.map(|(_, state)| *state).ok_or(Failure::Invalid("the state"))
 }
 
-pub(super) fn modify(context: &Context, call: &mut Call<'_>) -> Outcome {
+pub(super) fn modify(context: &Context, call: &mut Call<'_>, extended: bool) -> Outcome {
     let request: uverbs::ModifyQp = call.input(CORE_IN)?;
+    if request.qp_handle >= target::HANDLE_BASE {
+        return target::modify(context, call, &request);
+    }
+    unless(extended, "the attributes of the extended command")?;
     let user = context.objects().qp(request.qp_handle)?;
     // As in Linux, either end of XRC may be given what only the other has a use for.
     let spare = match user.qp.transport() {
         Transport::XrcInitiator => Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER,
         Transport::XrcTarget => Mask::MAX_QP_RD_ATOMIC | Mask::RETRY_CNT | Mask::RNR_RETRY,
+        // Each request has a path of its own.
+        Transport::DcInitiator => Mask::AV | Mask::MIN_RNR_TIMER,
         _ => Mask::empty(),
     };
     let (mask, destination) =
@@ -290,7 +326,11 @@ pub(super) fn modify(context: &Context, call: &mut Call<'_>) -> Outcome {
 }
 
 pub(super) fn query(context: &Context, call: &mut Call<'_>) -> Outcome {
-    let user = context.objects().qp(call.input::<uverbs::QueryQp>(CORE_IN)?.qp_handle)?;
+    let handle = call.input::<uverbs::QueryQp>(CORE_IN)?.qp_handle;
+    if handle >= target::HANDLE_BASE {
+        return target::query(context, call, handle);
+    }
+    let user = context.objects().qp(handle)?;
     call.expect_output::<uverbs::QueryQpResponse>(CORE_OUT)?;
     let (found, made) = (user.qp.query()?, &user.request);
     let state = STATES
@@ -345,6 +385,9 @@ pub(super) fn destroy(context: &Context, call: &mut Call<'_>) -> Outcome {
     // The command has the layout of the one that destroys a CQ.
     let handle = call.input::<uverbs::Destroy>(CORE_IN)?.cq_handle;
     call.expect_output::<u32>(CORE_OUT)?;
+    if handle >= target::HANDLE_BASE {
+        return target::destroy(context, call, handle);
+    }
     let mut objects = context.objects();
     // The library frees the rings next, so no other thread's command may keep the queue pair alive.
     super::unused(objects.qp(handle)?, "queue pair")?;

@@ -1,5 +1,5 @@
 /* Mailboxes that a program writes itself. Fields go by their bit offsets in mlx5_ifc.h. */
-#include "verbs.h"
+#include "offloads.h"
 
 #include <endian.h>
 #include <infiniband/mlx5dv.h>
@@ -283,4 +283,70 @@ SOLO_CASE(devx_survives_the_unmapping_of_its_queues)
     CHECK(modify(qp, command(RST2INIT, qp.number)) == EREMOTEIO && answered(0, 8) == BAD_RESOURCE);
     CHECK_STATUS(cq_box(), BAD_RESOURCE);
     CHECK(!mlx5dv_devx_obj_destroy(qp.handle) && !mlx5dv_devx_obj_destroy(cq.handle));
+}
+
+SOLO_CASE(devx_key_of_fixed_pieces)
+{
+    enum { KSM = 3, TABLE = 0x880 };
+    struct region region = region_over(default_pd, map_pages(2 * PAGE, PROT_READ | PROT_WRITE), 2 * PAGE, FULL_ACCESS);
+    /* Two pages, the other way round, from I/O address 100. */
+    struct box box = with(with(command(CREATE_MKEY, 0), MKC + 0x11, 5, 0xf), MKC + 0x16, 2, KSM);
+    box = with(with(box, MKC + 0x20, 24, 0xffffff), MKC + 0x68, 24, number_of(default_pd));
+    box = with(with(box, MKC + 0xa0, 32, 100), MKC + 0xe0, 32, 2 * PAGE - 100);
+    box = with(with(with(box, MKC + 0x1a0, 32, 2), 0x300, 32, 2), MKC + 0x1db, 5, 12);
+    for (size_t i = 0; i < 2; i++)
+        mlx5dv_set_data_seg((void *)&box.words[TABLE / 32 + 4 * i], 0, region.mr->lkey,
+                            (uintptr_t)region.bytes + (1 - i) * PAGE);
+    struct ibv_sge through = {100 + PAGE - 10, 0, create(box).number << 8};
+
+    struct endpoint *e = new_endpoint();
+    connect_locally(e, new_endpoint());
+    struct region source = new_region(30);
+    fill(source.bytes, 30, 1);
+    perform(e, WRITE, .local = whole(&source), .remote = through);
+    CHECK_SAME(region.bytes + 2 * PAGE - 10, source.bytes, 10);
+    CHECK_SAME(region.bytes, source.bytes + 10, 20);
+    through.addr = 99;
+    complete(e, IBV_WC_REM_ACCESS_ERR, WRITE, .local = whole(&source), .remote = through);
+}
+
+SOLO_CASE(devx_target_counts_wrong_keys_and_drains)
+{
+    enum { CREATE_DCT = 0x710, DRAIN_DCT = 0x712, QUERY_DCT, ARM_DCT, DCTC = 0x80 };
+    enum { DRAINED = 0x1c, KEY_VIOLATION };
+    make_queues();
+    struct box box = with(with(command(CREATE_DCT, 0), DCTC + 0x48, 24, cq.number), DCTC + 0x6d, 1, 1);
+    box = with(with(box, DCTC + 0xa8, 24, pool.number), DCTC + 0xc8, 24, pdn);
+    box = with(with(with(box, DCTC + 0x120, 32, 77), DCTC + 0x145, 3, 3), DCTC + 0x148, 8, PORT);
+    CHECK_STATUS(with(box, DCTC + 0xa8, 24, pool.number + 1), BAD_RESOURCE);
+    CHECK_STATUS(with(box, DCTC + 0x148, 8, 2), BAD_RESOURCE);
+    struct object target = create(box);
+    struct mlx5dv_devx_event_channel *channel = mlx5dv_devx_create_event_channel(default_pd->context, 0);
+    CHECK(!mlx5dv_devx_subscribe_devx_event(channel, target.handle, 4, (uint16_t[]){DRAINED, KEY_VIOLATION}, 0));
+    CHECK_EQ(modify(target, command(ARM_DCT, target.number)), 0);
+
+    struct region source = new_region(100);
+    fill(source.bytes, 100, 1);
+    struct ibv_sge place = {0, 0, create(key_box()).number << 8};
+    struct { uint64_t key; enum ibv_wc_status status; uint8_t event; } steps[] = {
+        {78, IBV_WC_REM_ACCESS_ERR, KEY_VIOLATION},
+        {79, IBV_WC_REM_ACCESS_ERR, 0},
+        {77, IBV_WC_SUCCESS, 0},
+        {77, IBV_WC_RETRY_EXC_ERR, DRAINED},
+    };
+    for (size_t i = 0; i < COUNT(steps); i++) {
+        struct endpoint *e = new_initiator(IMPATIENT);
+        struct destination to = way_to(e->address);
+        to.qpn = target.number, to.key = steps[i].key;
+        if (steps[i].event == DRAINED)
+            CHECK_EQ(modify(target, command(DRAIN_DCT, target.number)), 0);
+        complete(e, steps[i].status, WRITE, .local = whole(&source), .remote = place, .to = to);
+        uint8_t event[128] __attribute__((aligned(8)));
+        CHECK(steps[i].event ? mlx5dv_devx_get_event(channel, (void *)event, sizeof event) > 0 && event[9] == steps[i].event
+                             : !readable(channel->fd));
+    }
+    CHECK_FILLED(memory + DATA, 100, 1);
+    CHECK(!query(target, command(QUERY_DCT, target.number)) && answered(DCTC + 0x180, 32) == 2);
+    CHECK(!mlx5dv_devx_obj_destroy(qp.handle) && mlx5dv_devx_obj_destroy(pool.handle) == EBUSY);
+    CHECK(!mlx5dv_devx_obj_destroy(target.handle) && !mlx5dv_devx_obj_destroy(pool.handle));
 }

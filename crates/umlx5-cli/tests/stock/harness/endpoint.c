@@ -37,11 +37,12 @@ struct endpoint *create_endpoint(struct options options)
                           IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM |
                           IBV_QP_EX_WITH_RDMA_READ,
     };
-    if (options.type == IBV_QPT_XRC_SEND || options.xrcd)
+    if (options.type == IBV_QPT_XRC_SEND || options.type == IBV_QPT_DRIVER || options.xrcd)
         attr.cap.max_recv_wr = 0;
     if (options.xrcd)
         attr.comp_mask = IBV_QP_INIT_ATTR_XRCD;
-    e->qp = ibv_create_qp_ex(options.pd->context, &attr);
+    e->qp = options.dv ? mlx5dv_create_qp(options.pd->context, &attr, options.dv)
+                       : ibv_create_qp_ex(options.pd->context, &attr);
     CHECK(e->qp);
     /* Just short of 2^24, so that every case also wraps the sequence number. */
     e->address = (struct address){port_attributes().lid, e->qp->qp_num, .psn = 0xfffff0 + parent};
@@ -82,7 +83,13 @@ int attributes_for(const struct endpoint *e, enum ibv_qp_state state, struct ibv
         .rnr_retry = e->options.rnr_retry,
     };
     enum ibv_qp_type type = e->options.type;
-    bool datagram = type == IBV_QPT_UD, requests = type == IBV_QPT_RC || type == IBV_QPT_XRC_SEND,
+    bool dynamic = type == IBV_QPT_DRIVER, dc_target = dynamic && e->options.srq;
+    if (dynamic && state == IBV_QPS_INIT)
+        return IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | (dc_target ? IBV_QP_ACCESS_FLAGS : 0);
+    if (dynamic && state == IBV_QPS_RTR)
+        return IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | (dc_target ? IBV_QP_MIN_RNR_TIMER : 0);
+    bool datagram = type == IBV_QPT_UD,
+         requests = type == IBV_QPT_RC || type == IBV_QPT_XRC_SEND || dynamic,
          responds = type == IBV_QPT_RC || type == IBV_QPT_XRC_RECV;
     switch (state) {
     case IBV_QPS_INIT:

@@ -3,7 +3,7 @@
 
 #include <poll.h>
 
-static struct ibv_send_wr to_work_request(struct request *request)
+static struct ibv_send_wr to_work_request(struct request *request, bool is_datagram)
 {
     struct ibv_send_wr wr = {
         .wr_id = request->id,
@@ -15,8 +15,8 @@ static struct ibv_send_wr to_work_request(struct request *request)
         .wr.rdma = {request->remote.addr, request->remote.lkey},
         .qp_type.xrc.remote_srqn = request->srq,
     };
-    if (request->to.ah)
-        wr.wr.ud = (typeof(wr.wr.ud)){request->to.ah, request->to.qpn, request->to.qkey};
+    if (is_datagram)
+        wr.wr.ud = (typeof(wr.wr.ud)){request->to.ah, request->to.qpn, request->to.key};
     return wr;
 }
 
@@ -53,7 +53,7 @@ void post_batch(struct endpoint *e, struct request *requests, size_t count)
 {
     struct ibv_send_wr chain[count], *refused;
     for (size_t i = 0; i < count; i++) {
-        chain[i] = to_work_request(&requests[i]);
+        chain[i] = to_work_request(&requests[i], e->options.type == IBV_QPT_UD);
         chain[i].next = i + 1 < count ? &chain[i + 1] : NULL;
     }
     if (!e->options.extended) {
@@ -62,15 +62,20 @@ void post_batch(struct endpoint *e, struct request *requests, size_t count)
     }
     struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(e->qp);
     ibv_wr_start(qp);
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
         build_extended(qp, &chain[i]);
+        struct destination to = requests[i].to.ah ? requests[i].to : e->usual_way;
+        if (e->options.type == IBV_QPT_DRIVER)
+            mlx5dv_wr_set_dc_addr(mlx5dv_qp_ex_from_ibv_qp_ex(qp), to.ah, to.qpn, to.key);
+    }
     CHECK_EQ(ibv_wr_complete(qp), 0);
 }
 
 void post_receive_list(struct endpoint *e, uint64_t id, struct ibv_sge *list, int count)
 {
     struct ibv_recv_wr wr = {.wr_id = id, .sg_list = list, .num_sge = count}, *refused;
-    CHECK_EQ(ibv_post_recv(e->qp, &wr, &refused), 0);
+    struct ibv_srq *srq = e->options.type == IBV_QPT_DRIVER ? e->options.srq : NULL;
+    CHECK_EQ(srq ? ibv_post_srq_recv(srq, &wr, &refused) : ibv_post_recv(e->qp, &wr, &refused), 0);
 }
 
 void post_receive(struct endpoint *e, uint64_t id, struct ibv_sge buffer)

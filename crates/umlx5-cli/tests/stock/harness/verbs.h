@@ -3,6 +3,7 @@
 
 #include "harness.h"
 
+#include <infiniband/mlx5dv.h>
 #include <infiniband/verbs.h>
 
 /* The macros below list their defaults first and let the caller's fields override them. */
@@ -50,6 +51,7 @@ struct options {
     enum ibv_qp_type type;
     struct ibv_srq *srq;
     struct ibv_xrcd *xrcd;
+    struct mlx5dv_qp_init_attr *dv; /* Read only while the endpoint is made. */
     struct ibv_pd *pd;
     struct ibv_cq *cq; /* Without one, the endpoint makes its own. */
     unsigned depth, max_sge, max_inline, access;
@@ -71,12 +73,19 @@ struct address {
     union ibv_gid gid;
 };
 
+struct destination {
+    struct ibv_ah *ah;
+    uint32_t qpn;
+    uint64_t key; /* A Q_Key, or the access key of a DC target. */
+};
+
 struct endpoint {
     struct options options;
     struct ibv_qp *qp;
     struct ibv_cq *cq;
     struct ibv_cq_ex *cq_ex;
     struct address address, peer;
+    struct destination usual_way; /* For a DC request that names none. */
 };
 
 /* In the reset state. */
@@ -105,17 +114,12 @@ enum ibv_qp_state state_of(const struct endpoint *e);
 #define WRITE IBV_WR_RDMA_WRITE
 #define READ IBV_WR_RDMA_READ
 
-struct destination {
-    struct ibv_ah *ah;
-    uint32_t qpn, qkey;
-};
-
 struct request {
     enum ibv_wr_opcode op;
     struct ibv_sge local, remote;
     struct ibv_sge *list; /* With `count`, in place of `local`. */
     int count;
-    struct destination to; /* For a datagram. */
+    struct destination to; /* For a datagram, or for DC. */
     uint32_t srq;          /* For XRC. */
     uint64_t id;
     uint32_t immediate;

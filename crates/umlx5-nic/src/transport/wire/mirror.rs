@@ -1,7 +1,7 @@
 //! Recording what crosses a link as the RoCEv2 packets that it would have been.
 //!
 //! The requester records both its requests and their answers. A card with a LID appears as
-//! 127.0.0.LID. XRC is shown as RC.
+//! 127.0.0.LID. XRC and DC are shown as RC.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -97,7 +97,7 @@ impl Core {
         operands: &[u8],
         pieces: &Pieces,
     ) {
-        let service = if packet.service == Service::XRC { Service::RC } else { packet.service };
+        let service = if packet.service.is_reliable() { Service::RC } else { packet.service };
         let psn = qp.context.send_psn().wrapping_add(qp.send.state.mirror.sent);
         let (frame, none) =
             (request_frame(&Packet { service, ..*packet }, operands, psn), Pieces::default());

@@ -108,6 +108,8 @@ fn encode(event: &Event) -> Option<Eqe> {
         }
         Event::Established(qpn) => about(EventType::ESTABLISHED, qpn.0),
         Event::LastReceive(qpn) => about(EventType::LAST_RECEIVE, qpn.0),
+        Event::TargetDrained(dct) => about(EventType::DCT_DRAINED, dct.0),
+        Event::KeyViolation(dct) => about(EventType::DCT_KEY_VIOLATION, dct.0),
         Event::SrqLimit(number) => about(EventType::SRQ_LIMIT, number).with_queue_type(1),
         Event::QpFailed { qpn, alarm, .. } => match alarm? {
             QpAlarm::Access => about(EventType::ACCESS_ERROR, qpn.0),

@@ -4,8 +4,10 @@
 
 use umlx5_driver::Subject;
 use umlx5_hw::command::{Command, CreateCqIn, CreateMkeyIn, GroupIn, PoolBox, QpIn};
+use umlx5_hw::dc::DctBox;
 use umlx5_hw::mkey::AccessMode;
 use umlx5_hw::qp::{ReceiveKind, Service};
+use umlx5_hw::signature::CreatePsvIn;
 use umlx5_hw::user::{MAILBOX, SpotField};
 use umlx5_hw::{Cqn, Qpn};
 use zerocopy::FromBytes;
@@ -21,6 +23,8 @@ pub(crate) enum Class {
     Cq,
     Qp,
     Pool,
+    Target,
+    Psv,
     /// A queue pair's place in a multicast group, which nothing else can name.
     Membership,
 }
@@ -134,6 +138,25 @@ pub(super) const KINDS: &[Kind] = &[
         query: &[Command::QUERY_RMP],
         events: Some(Subject::Srq),
         ..plain(Class::Pool, Command::CREATE_RMP, &[Command::DESTROY_RMP])
+    },
+    Kind {
+        size: size_of::<DctBox>(),
+        parents: |mailbox| {
+            let context = view::<DctBox>(mailbox).context();
+            vec![
+                (Class::Pd, context.pd().0),
+                (Class::Cq, context.cq().0),
+                (Class::Pool, context.srq()),
+            ]
+        },
+        modify: &[Command::DRAIN_DCT, Command::ARM_DCT],
+        query: &[Command::QUERY_DCT],
+        events: Some(|number| Subject::Qp(Qpn(number))),
+        ..plain(Class::Target, Command::CREATE_DCT, &[Command::DRAIN_DCT, Command::DESTROY_DCT])
+    },
+    Kind {
+        parents: |mailbox| vec![(Class::Pd, view::<CreatePsvIn>(mailbox).pd().0)],
+        ..plain(Class::Psv, Command::CREATE_PSV, &[Command::DESTROY_PSV])
     },
 ];
 

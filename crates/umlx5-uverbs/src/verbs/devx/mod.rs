@@ -17,6 +17,7 @@ use umlx5_driver::Error;
 use umlx5_hw::CommandError;
 use umlx5_hw::command::{Command, ModifyCqIn, ObjectIn, ObjectOut, Status};
 use umlx5_hw::layout::Codes;
+use umlx5_hw::signature::CreatePsvIn;
 use umlx5_hw::user::SpotField;
 use umlx5_nic::Refusal;
 use zerocopy::IntoBytes;
@@ -159,6 +160,8 @@ impl Mailbox {
 fn create(context: &Context, mailbox: &mut Mailbox) -> Result<u32, Failure> {
     let kind = mailbox.choose(KINDS.iter().find(|kind| kind.create == mailbox.head.command()))?;
     mailbox.need(kind.size)?;
+    let makes_one = kind.class != Class::Psv || view::<CreatePsvIn>(&mailbox.input).count() == 1;
+    valid(makes_one, "making several PSVs as one object")?;
     let mut parents = Vec::new();
     for &field in (kind.memory)(&mailbox.input) {
         parents.push(mailbox.hold_memory(context, field)?);
@@ -168,7 +171,10 @@ fn create(context: &Context, mailbox: &mut Mailbox) -> Result<u32, Failure> {
     }
     mailbox.send(context)?;
 
-    let number = view::<ObjectOut>(&mailbox.output).number();
+    let number = match kind.class {
+        Class::Psv => u32::from_be_bytes(view(&mailbox.output[size_of::<ObjectOut>()..])),
+        _ => view::<ObjectOut>(&mailbox.output).number(),
+    };
     let undo = |&command: &Command| match kind.class {
         // It has no number, and is undone by its own mailbox.
         Class::Membership => [&command.0.to_be_bytes(), &mailbox.input[2..]].concat(),
