@@ -11,6 +11,7 @@ use std::time::UNIX_EPOCH;
 use rustix::fs::{FallocateFlags, OFlags};
 use rustix::io::{Errno, ReadWriteFlags};
 
+use super::medium;
 use crate::identity::fingerprint;
 use crate::{DiskInfo, Error, MAX_TRANSFER, Result, lock};
 
@@ -76,7 +77,8 @@ pub struct Disk {
 impl Disk {
     /// Opens a file or a block device, and locks it against other targets.
     ///
-    /// Its serial number comes from its path and the file's birth, so it survives a restart.
+    /// Its serial number comes from its path and the file's birth, or the medium in the device, so it
+    /// survives a restart.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Self::open_path(path.as_ref(), false)
     }
@@ -103,6 +105,14 @@ impl Disk {
             name.extend(born.unwrap_or_default().as_nanos().to_be_bytes());
         } else {
             block = rustix::fs::ioctl_blksszget(&file)?.into();
+            name.extend(medium::name(Path::new("/"), metadata.rdev()).unwrap_or_else(|| {
+                log::warn!(
+                    "'{}' has no wwid or diskseq in /sys, so after a restart initiators will take \
+                     it for another disk",
+                    path.display()
+                );
+                fastrand::u64(..).to_be_bytes().into()
+            }));
         }
         if size == 0 {
             return Err(io::Error::other("it is empty; `truncate -s 1G` gives it a size"));

@@ -6,6 +6,7 @@
 mod channel;
 mod disk;
 mod login;
+mod medium;
 mod roll;
 mod tasks;
 mod work;
