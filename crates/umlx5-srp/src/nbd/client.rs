@@ -82,6 +82,10 @@ pub(super) struct Client {
     pub(super) ready: PollFlags,
     /// Of its jobs and its output.
     weight: usize,
+    /// No reply can reach it any more.
+    pub(super) has_hung_up: bool,
+    /// Its requests are left unread for now.
+    pub(super) is_held: bool,
 }
 
 fn weight(header: &RequestHeader) -> usize {
@@ -92,9 +96,21 @@ impl Client {
     pub(super) fn new(socket: UnixStream) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         rustix::net::sockopt::set_socket_send_buffer_size(&socket, SOCKET_BUFFER)?;
-        let (unread, upload, output, sent, weight) = Default::default();
+        let (unread, upload, output, sent, weight, has_hung_up, is_held) = Default::default();
         let (stage, input, ready) = (Stage::Greeted, vec![0; INPUT].into(), PollFlags::OUT);
-        let mut client = Self { socket, stage, input, unread, upload, output, sent, ready, weight };
+        let mut client = Self {
+            socket,
+            stage,
+            input,
+            unread,
+            upload,
+            output,
+            sent,
+            ready,
+            weight,
+            has_hung_up,
+            is_held,
+        };
         client.queue(Output::Negotiation(GREETING.into()));
         Ok(client)
     }
@@ -107,7 +123,12 @@ impl Client {
     }
 
     fn takes_input(&self) -> bool {
-        self.stage != Stage::Over && (self.upload.is_some() || self.weight < MEMORY)
+        let is_open = match self.stage {
+            Stage::Over => false,
+            Stage::Transmission => !self.is_held,
+            _ => true,
+        };
+        is_open && (self.upload.is_some() || self.weight < MEMORY)
     }
 
     /// What it waits for on its socket.

@@ -102,8 +102,9 @@ impl Export {
     fn look(&self, clients: &mut Slab<Client>, timeout: Option<Duration>) -> io::Result<()> {
         let arrivals = if clients.len() < MAX_CLIENTS { PollFlags::IN } else { PollFlags::empty() };
         let own = [PollFd::new(&self.bell.0, PollFlags::IN), PollFd::new(&self.listener, arrivals)];
-        // A hang-up is reported even unasked, so a client that waits for nothing is left out.
-        let is_watched = |client: &Client| !client.interest().is_empty();
+        // A hang-up is reported even unasked, again and again, so once is enough for a client that waits
+        // for nothing.
+        let is_watched = |client: &Client| !client.has_hung_up || !client.interest().is_empty();
         let watched = clients.iter().map(|(_, client)| client).filter(|client| is_watched(client));
         let watched = watched.map(|client| PollFd::new(&client.socket, client.interest()));
         let mut polled = Vec::from_iter(own.into_iter().chain(watched));
@@ -116,6 +117,7 @@ impl Export {
             clients.iter_mut().map(|(_, client)| client).filter(|client| is_watched(client));
         for (client, &events) in watched.zip(&events[2..]) {
             let is_over = events.intersects(PollFlags::HUP | PollFlags::ERR);
+            client.has_hung_up |= is_over;
             client.ready |= if is_over { PollFlags::IN | PollFlags::OUT } else { events };
         }
         if !events[0].is_empty() {
@@ -145,7 +147,11 @@ fn no_news(errno: Errno) -> io::Result<usize> {
 /// Does what needs no waiting, and says whether there was any.
 fn turn(clients: &mut Slab<Client>, jobs: &mut Jobs, offer: &Offer) -> bool {
     let mut moved = false;
+    // Commands run in any order, and nobody can wait for those of a client that has hung up. Until
+    // they have ended, they could undo a newer write.
+    let has_orphans = clients.iter().any(|(_, client)| client.has_hung_up);
     for (index, client) in clients.iter_mut() {
+        client.is_held = has_orphans && !client.has_hung_up;
         moved |= client.receive(index, offer, jobs);
     }
     while let Some(done) = jobs.disk.poll() {
@@ -156,7 +162,8 @@ fn turn(clients: &mut Slab<Client>, jobs: &mut Jobs, offer: &Offer) -> bool {
         clients[job.client].reply(job);
     }
     clients.retain(|_, client| {
-        moved |= client.send();
+        // Its leaving may release the others.
+        moved |= client.send() || client.is_finished();
         !client.is_finished()
     });
     moved

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::{ErrorKind, Read, Write};
+use std::net::Shutdown;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
@@ -210,6 +211,30 @@ fn a_client_that_misbehaves_harms_nobody_else() {
     polite.put([request(Command::READ, 3, 9), request(Command::DISCONNECT, 0, 0)].as_bytes());
     assert_eq!(polite.take(25)[16..], pattern(12, 0)[3..]);
     assert!(polite.is_closed() && served.ram.is_untouched());
+}
+
+#[test]
+fn a_dead_clients_request_never_lands_after_a_newer_write() {
+    // The larger is so heavy that its client is no longer read, and the request behind it waits.
+    for (length, is_new) in [(512, true), (512, false), (SIZE, true), (SIZE, false)] {
+        let served = Served::new(512);
+        let (mut dead, open) = (served.client(), (!is_new).then(|| served.client()));
+        served.ram.state().to_stall = 1;
+        dead.put([length, 512].map(|it| request(Command::WRITE_ZEROES, 0, it)).as_bytes());
+        served.ram.await_stall();
+        // Unlike closing, this works while a process that another test is starting has the socket.
+        dead.0.shutdown(Shutdown::Both).unwrap();
+
+        let mut client = open.unwrap_or_else(|| served.client());
+        client.put(&[request(Command::WRITE, 0, 512).as_bytes(), &[7; 512]].concat());
+        thread::sleep(MOMENT);
+        let has_overtaken = served.ram.state().bytes[..512] == [7; 512];
+        served.ram.release();
+        assert!(!has_overtaken, "{length} bytes, and a new connection: {is_new}");
+        assert_eq!(client.reply().error, 0);
+        assert_eq!(client.run(request(Command::READ, 0, 512), &[]), Errno::NONE);
+        assert_eq!(client.take(512), [7; 512]);
+    }
 }
 
 #[test]
