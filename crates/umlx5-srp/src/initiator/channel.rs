@@ -15,6 +15,7 @@ use zerocopy::IntoBytes;
 use super::Route;
 use super::keys::{Mapped, Pools};
 use super::login::{self, SHORT_UNIT, Session};
+use super::recovery::Owed;
 use super::request::{Command, copy, pieces};
 use crate::iu::layout::{CommandHeader, Descriptor, Management, Notice};
 use crate::iu::{Function, Kind, Reply, Response, ResponseCode, encode_command};
@@ -58,6 +59,8 @@ pub(super) struct Channel {
     pub(super) route: Route,
     credits: usize,
     kept_credits: usize,
+    /// Since when commands have waited for credits, with none under way.
+    starved: Option<Instant>,
     slots: Slab<Slot>,
     tags: u64,
     managing: Option<Managing>,
@@ -78,6 +81,7 @@ impl Channel {
         Ok(Self {
             credits: session.credits,
             kept_credits: KEPT_CREDITS.min(session.credits - 1),
+            starved: None,
             session: Arc::new(session),
             route: route.clone(),
             slots: Slab::new(),
@@ -110,13 +114,19 @@ impl Channel {
             let sent = self.send_one(&mut batch, command, now);
             self.note(sent);
         }
+        let is_starved = !queue.is_empty() && self.slots.is_empty() && !self.has_credits();
+        self.starved = is_starved.then(|| self.starved.unwrap_or(now));
+    }
+
+    fn has_credits(&self) -> bool {
+        self.credits > self.kept_credits
     }
 
     fn has_room_for(&self, command: &Command) -> bool {
         let Route { options, pools, .. } = &self.route;
         self.failure.is_none()
             && self.managing.is_none()
-            && self.credits > self.kept_credits
+            && self.has_credits()
             && self.slots.len() < options.depth
             && pools.free(&self.session.connection) >= Pools::keys_for(pieces(&command.memory))
     }
@@ -189,10 +199,15 @@ impl Channel {
         self.post(Op::send(management.as_bytes()));
     }
 
-    /// The tag of the unanswered command that was sent first, and when that was.
-    pub(super) fn oldest(&self) -> Option<(u64, Instant)> {
+    /// What the target has owed the longest, and since when.
+    pub(super) fn owed(&self) -> Option<(Owed, Instant)> {
         let unanswered = self.slots.iter().filter(|(_, slot)| slot.fate.is_none());
-        unanswered.map(|(_, slot)| (slot.tag, slot.sent)).min()
+        match unanswered.map(|(_, slot)| (slot.tag, slot.sent)).min() {
+            Some((tag, sent)) => Some((Owed::Answer(tag), sent)),
+            None => {
+                self.starved.filter(|_| !self.has_credits()).map(|since| (Owed::Credits, since))
+            }
+        }
     }
 
     /// Takes in all that has completed, and invalidates the keys that are done with.

@@ -25,7 +25,7 @@ use crate::{DiskInfo, Error, Result};
 use channel::{Channel, Fate};
 use keys::Pools;
 pub use options::{InitiatorOptions, Registration, Timeouts};
-use recovery::{Recovery, Step};
+use recovery::{Owed, Recovery, Step};
 use request::{Command, Failure};
 pub use request::{Done, Request};
 
@@ -204,10 +204,9 @@ impl Initiator {
         if let Some(channel) = self.channel.as_mut().filter(|_| before != 0 && self.pause.is_none())
         {
             channel.send(&mut self.waiting, now);
+            self.alarm = self.alarm.or_else(|| channel.owed().map(|_| now));
         }
-        let went = self.waiting.len() != before;
-        self.alarm = self.alarm.or(went.then_some(now));
-        went
+        self.waiting.len() != before
     }
 
     /// Deals with the commands that have left the channel, which has been `lost` or goes on.
@@ -260,8 +259,8 @@ impl Initiator {
             );
         }
         let address = self.route.address;
-        let step = self.recovery.step(now, self.channel.as_ref().and_then(Channel::oldest));
-        match (step, &mut self.channel) {
+        let owed = self.channel.as_ref().and_then(Channel::owed);
+        match (self.recovery.step(now, owed), &mut self.channel) {
             (Step::Wait(time), _) => {
                 self.alarm = self.login.as_ref().map(|_| now + LOGIN_CHECK).or(time)
             }
@@ -280,6 +279,9 @@ impl Initiator {
                     Ok(login) => self.login = Some(login),
                     Err(error) => self.end_login(now, Err(error.into())),
                 }
+            }
+            _ if matches!(owed, Some((Owed::Credits, _))) => {
+                self.disconnect(now, Error::Protocol("it grants no credits"));
             }
             _ => self.disconnect(now, Error::TimedOut),
         }

@@ -24,7 +24,7 @@ pub enum Registration {
 /// How long an [`Initiator`] waits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Timeouts {
-    /// For a command, before it aborts it: 30 s.
+    /// For a command, before it aborts it, and for credits, before it reconnects: 30 s.
     pub command: Duration,
     /// For an abort, before it resets the disk, and for that, before it reconnects: 5 s.
     pub management: Duration,

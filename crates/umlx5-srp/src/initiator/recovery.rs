@@ -1,7 +1,7 @@
 //! What to do about a command that takes too long or a connection that is lost, and when.
 //!
 //! It reads no clock and does no I/O. Each remedy that fails or takes too long leads to the next:
-//! abort the command, reset the disk, reconnect.
+//! abort the command, reset the disk, reconnect. For a lack of credits there is only the last.
 
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
@@ -26,6 +26,15 @@ pub(super) enum Step {
     Disconnect,
     /// Log in, and then call [`Recovery::connected`] or [`Recovery::lost`].
     Connect,
+}
+
+/// What the target owes.
+#[derive(Clone, Copy)]
+pub(super) enum Owed {
+    /// To the command with this tag.
+    Answer(u64),
+    /// Commands wait for them, and no answer is due that could bring any.
+    Credits,
 }
 
 #[derive(Clone, Copy)]
@@ -53,20 +62,21 @@ impl Recovery {
         Self { timeouts, state: State::Working { probed: None }, outage: None }
     }
 
-    /// What is due at `now`, given the tag of the `oldest` unanswered command and when it was sent.
-    pub(super) fn step(&mut self, now: Instant, oldest: Option<(u64, Instant)>) -> Step {
+    /// What is due at `now`, given what has been `owed` the longest and since when.
+    pub(super) fn step(&mut self, now: Instant, owed: Option<(Owed, Instant)>) -> Step {
         let until = after(now, self.timeouts.management);
-        let (state, step) = match (self.state, oldest) {
+        let (state, step) = match (self.state, owed) {
             (State::Working { .. }, None) | (State::Connecting, _) => return Step::Wait(None),
-            (State::Working { probed }, Some((tag, sent))) => {
-                let abort = after(sent, self.timeouts.command);
-                let probe = probed.map_or(sent, |probed| probed.max(sent)) + PROBE_EVERY;
-                if now >= abort {
+            (State::Working { probed }, Some((owed, since))) => {
+                let late = after(since, self.timeouts.command);
+                let probe = probed.map_or(since, |probed| probed.max(since)) + PROBE_EVERY;
+                if now >= late {
+                    let Owed::Answer(tag) = owed else { return Step::Disconnect };
                     (State::Aborting { until }, Step::Abort(tag))
                 } else if now >= probe {
                     (State::Working { probed: Some(now) }, Step::Probe)
                 } else {
-                    return Step::Wait(Some(abort.min(probe)));
+                    return Step::Wait(Some(late.min(probe)));
                 }
             }
             (State::Aborting { until } | State::Resetting { until } | State::Down { until }, _)
@@ -118,7 +128,8 @@ mod tests {
     /// number of probes. `answer` says how each abort or reset is answered, if it is.
     fn course(answer: impl Fn(Step) -> Option<bool>) -> (Vec<(u64, Step)>, usize) {
         let (start, mut recovery) = (Instant::now(), Recovery::new(Timeouts::default()));
-        let (mut now, mut oldest, mut steps, mut probes) = (start, Some((7, start)), vec![], 0);
+        let (mut now, mut oldest, mut steps, mut probes) =
+            (start, Some((Owed::Answer(7), start)), vec![], 0);
         loop {
             match recovery.step(now, oldest) {
                 Wait(None) => return (steps, probes),
@@ -151,6 +162,14 @@ mod tests {
     }
 
     #[test]
+    fn a_lack_of_credits_lasts_as_long_as_a_command_may() {
+        let (start, mut recovery) = (Instant::now(), Recovery::new(Timeouts::default()));
+        let step =
+            |time| recovery.step(start + Duration::from_secs(time), Some((Owed::Credits, start)));
+        assert_eq!([0, 29, 30].map(step), [Wait(Some(start + PROBE_EVERY)), Probe, Disconnect]);
+    }
+
+    #[test]
     fn logins_back_off_and_an_outage_counts_from_its_start() {
         let (start, mut recovery) = (Instant::now(), Recovery::new(Timeouts::default()));
         let (mut now, mut pauses) = (start, vec![]);
@@ -175,7 +194,7 @@ mod tests {
         let [command, management, login, patience] = [Duration::MAX; 4];
         let mut recovery = Recovery::new(Timeouts { command, management, login, patience });
         let now = Instant::now();
-        assert_eq!(recovery.step(now, Some((1, now))), Wait(Some(now + PROBE_EVERY)));
+        assert_eq!(recovery.step(now, Some((Owed::Answer(1), now))), Wait(Some(now + PROBE_EVERY)));
         assert!(!recovery.gives_up(now, now));
     }
 }

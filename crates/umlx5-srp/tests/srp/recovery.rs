@@ -116,6 +116,39 @@ fn credits_that_come_unasked_are_used_and_leaving_is_announced() {
     assert_eq!(Kind(eventually(|| peer.try_receive())[0]), Kind::INITIATOR_LOGOUT);
 }
 
+/// An initiator whose target has kept its only credit.
+fn starved(rig: &Rig, patience: Duration) -> (Stage, Initiator, Peer) {
+    let stage = Stage { credits: 1, ..Stage::new(rig) };
+    let options = with(Timeouts { command: 5 * MOMENT, patience, ..Default::default() });
+    let (mut disk, mut peer) = stage.connect(rig, &options);
+    disk.submit(0, Request::flush());
+    let tag = peer.command_from(&mut disk).tag;
+    peer.send(&unit_of(Response { credits: 0, ..good(tag) }));
+    disk.wait().unwrap().result.unwrap();
+    (stage, disk, peer)
+}
+
+#[test]
+fn a_target_that_keeps_the_credits_gets_a_new_login() {
+    let rig = Rig::new();
+    let (stage, mut disk, _old) = starved(&rig, PATIENCE);
+    disk.submit(1, Request::flush());
+    assert!(disk.poll().is_none() && disk.deadline().is_some());
+    let mut peer = stage.reconnect(&mut disk);
+    let tag = peer.command_from(&mut disk).tag;
+    peer.answer(tag);
+    disk.wait().unwrap().result.unwrap();
+}
+
+#[test]
+fn a_request_that_gets_no_credit_fails_when_patience_ends() {
+    let rig = Rig::new();
+    let (_stage, mut disk, _peer) = starved(&rig, Duration::ZERO);
+    disk.submit(1, Request::flush());
+    let error = eventually(|| disk.poll()).result.unwrap_err().to_string();
+    assert!(error.contains("it grants no credits"), "{error}");
+}
+
 #[test]
 fn requests_outlast_a_restart_but_never_reach_another_disk() {
     let rig = Rig::new();
