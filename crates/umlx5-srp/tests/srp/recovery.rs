@@ -132,6 +132,8 @@ fn starved(rig: &Rig, patience: Duration) -> (Stage, Initiator, Peer) {
 fn a_target_that_keeps_the_credits_gets_a_new_login() {
     let rig = Rig::new();
     let (stage, mut disk, _old) = starved(&rig, PATIENCE);
+    // While nothing waits, nothing is timed.
+    eventually(|| (disk.poll().is_none() && disk.deadline().is_none()).then_some(()));
     disk.submit(1, Request::flush());
     assert!(disk.poll().is_none() && disk.deadline().is_some());
     let mut peer = stage.reconnect(&mut disk);
