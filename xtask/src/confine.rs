@@ -59,7 +59,7 @@ pub fn deny_process_vm(command: &mut Command) {
 }
 
 /// Kills `command` when the thread that starts it ends, so that an interrupt leaves nothing behind.
-pub(crate) fn to_our_lifetime(command: &mut Command) {
+pub fn to_our_lifetime(command: &mut Command) {
     let signal = Some(rustix::process::Signal::KILL);
     // SAFETY: the closure makes one system call and does not allocate.
     unsafe {

@@ -94,7 +94,8 @@ impl Job {
         waitid(WaitId::Pid(self.pid()), options).expect("the leader is our unreaped child")
     }
 
-    fn has_ended(&self) -> bool {
+    /// Whether the leader has ended.
+    pub fn has_ended(&self) -> bool {
         self.peek().is_some()
     }
 
@@ -102,7 +103,8 @@ impl Job {
         self.peek().is_some_and(|end| end.exit_status() != Some(0))
     }
 
-    fn kill(mut self) -> Result<Outcome> {
+    /// Ends it now, unless it has ended.
+    pub fn kill(mut self) -> Result<Outcome> {
         Ok(Outcome {
             status: self.reap()?,
             description: self.description.clone(),

@@ -3,9 +3,11 @@
 mod bench;
 mod conformance;
 mod devx;
+mod fuzz;
 mod interop;
 mod perftest;
 mod setup;
+mod soak;
 mod umlx5;
 
 use std::process::ExitCode;
@@ -34,6 +36,10 @@ enum Task {
     Conformance(conformance::Options),
     /// Test against Soft-RoCE and SRP of a stock Linux kernel, in an emulated guest. It needs root
     Interop,
+    /// Fuzz the decoders
+    Fuzz(fuzz::Options),
+    /// Check traffic between 16 processes while they are killed, stopped and given faults
+    Soak(soak::Options),
     /// Measure umlx5 beside its peers
     Bench(bench::Options),
 }
@@ -45,6 +51,8 @@ fn main() -> ExitCode {
         Task::Devx => devx::test_rust_api(),
         Task::Conformance(options) => conformance::run(&options),
         Task::Interop => interop::run(),
+        Task::Fuzz(options) => fuzz::run(&options),
+        Task::Soak(options) => soak::run(&options),
         Task::Bench(options) => bench::run(&options),
     };
     if let Err(error) = &result {

@@ -17,9 +17,7 @@ pub(crate) struct Umlx5 {
 impl Umlx5 {
     pub(crate) fn build() -> Result<Self> {
         setup::run_visibly(setup::cargo().args(["build", "--release", "--package", "umlx5-cli"]))?;
-        // In memory where possible, as the default fabric is.
-        let scratch = TempDir::with_prefix_in("umlx5-xtask-", "/dev/shm")
-            .or_else(|_| TempDir::with_prefix("umlx5-xtask-"))?;
+        let scratch = xtask::scratch_folder()?;
         Ok(Self { executable: setup::target_folder().join("release/umlx5"), scratch })
     }
 
