@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tempfile::TempDir;
 use xtask::capture;
 
@@ -56,8 +56,15 @@ pub(crate) fn run() -> Result<()> {
     let owner = rustix::process::getuid().as_raw().to_string();
     setup::run_visibly(setup::as_root().args(["chown", "--recursive", &owner]).arg(rig.0.path()))?;
     outcome?;
-    let packets = capture::decode(&rig.path("capture.pcap"))?;
-    println!("passed: tshark decodes all {} packets of the last capture", packets.len());
+    let mut packets = 0;
+    for entry in fs::read_dir(rig.0.path())? {
+        let path = entry?.path();
+        if path.extension().is_some_and(|extension| extension == "pcap") {
+            packets += capture::decode(&path)?.len();
+        }
+    }
+    ensure!(packets != 0, "nothing was captured");
+    println!("passed: tshark decodes all {packets} captured packets");
     setup::run_visibly(rig.guest(setup::as_root()).arg(script("in-guest")))
 }
 

@@ -146,8 +146,9 @@ impl Card {
         let mut receiver = None;
         if let Some(interface) = &interface {
             let socket = Socket::open(interface, &member).map_err(ChoiceError::from)?;
+            descriptors.push(socket.sender.clone());
             descriptors
-                .extend([socket.sender.clone(), receiver.insert(socket.receiver.clone()).clone()]);
+                .extend(receiver.insert([socket.receiver.clone(), socket.bell.clone()]).clone());
             engine.plug_in(Box::new(socket));
         }
         let shared = Arc::new(Shared {

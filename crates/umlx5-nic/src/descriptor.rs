@@ -1,6 +1,7 @@
 //! Descriptors that stay open inside somebody else's program.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::{Arc, PoisonError, RwLock};
 
 use rustix::io::{self, Errno};
@@ -29,6 +30,15 @@ impl PrivateFd {
     pub(crate) fn replace(&self, other: OwnedFd) -> Result<(), Errno> {
         let mut fd = self.0.write().unwrap_or_else(PoisonError::into_inner);
         io::dup3(other, &mut fd, io::DupFlags::CLOEXEC)
+    }
+
+    /// As [`Self::replace`], in the child of a `fork`, where a thread that is gone may have the lock.
+    pub(crate) fn replace_unless_locked(&self, other: OwnedFd) {
+        let Ok(number) = self.0.try_read().map(|fd| fd.as_raw_fd()) else { return };
+        // SAFETY: the number is ours, and stays open. Not through libc, whose hook would move it.
+        #[allow(unsafe_code)]
+        let mut same = ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(number) });
+        let _ = io::dup3(other, &mut same, io::DupFlags::CLOEXEC);
     }
 
     /// Moves to another number. The old one is left open, for the caller to duplicate over.

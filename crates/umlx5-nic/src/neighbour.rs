@@ -1,6 +1,6 @@
 //! The members that this card exchanges packets with, itself included.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::ops::{Index, IndexMut};
 use std::time::Instant;
 
@@ -43,6 +43,8 @@ pub(crate) struct Neighbour {
     pub(crate) has_answered: bool,
     /// For those of its XRC and DC initiators whose last packet left something to remember.
     pub(crate) stand_ins: HashMap<Qpn, Box<Qp>>,
+    /// Those of them whose last packet found no target.
+    pub(crate) gaps: HashSet<Qpn>,
     /// Something was sent or released that the peer may need waking for.
     unannounced: bool,
     /// A packet has come from it since the last one went to it.
@@ -188,6 +190,7 @@ impl Neighbours {
             deaf: false,
             has_answered: false,
             stand_ins: HashMap::new(),
+            gaps: HashSet::new(),
             link: None,
             inbound: None,
             sent: VecDeque::new(),

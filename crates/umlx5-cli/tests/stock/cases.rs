@@ -112,6 +112,7 @@ cases! {
     events in all {
         armed_queue_wakes_a_sleeper
         program_arms_its_own_queue
+        first_write_establishes_a_connection
         one_event_for_each_arming
         solicited_events
         errors_count_as_solicited

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::{Ipv4Addr, UdpSocket};
+use std::path::Path;
 use std::process::Command;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
@@ -9,8 +10,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use rustix::process::{Signal, kill_process};
 use umlx5::{Device, Op, QueuePairOptions};
-use xtask::capture;
 use xtask::job::{self, Job, Outcome};
+use xtask::{capture, cc};
 
 use crate::cases::PROGRAM;
 use crate::sandbox::Sandbox;
@@ -154,10 +155,28 @@ in_settings!(others_carry_on_without_the_holder_of_the_port, [normal, one_core],
     Ok(())
 });
 
+in_settings!(an_idle_member_takes_over_from_a_holder_that_leaves_a_child, [normal], |sandbox| {
+    let [near, far] = Host::two(sandbox);
+    let program = sandbox.path("forking");
+    cc::compile(
+        &[Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stock/programs/forking.c")],
+        &program,
+    )?;
+    let holder = Job::start(near.command("--").arg(program))?;
+    ensure!(holder.wait_until(|| sandbox.path("forked").exists()));
+    let (idle, socket) = (near.bystander()?, UdpSocket::bind((far.address, 0))?);
+    kill_process(holder.pid(), Signal::KILL)?;
+    ensure!(idle.wait_until(|| {
+        socket.send_to(b"junk", (near.address, PORT)).is_ok()
+            && near.counter("port_rcv_errors").is_ok_and(|count| count > 3)
+    }));
+    Ok(())
+});
+
 in_settings!(junk_is_counted_and_dropped, [normal], |sandbox| {
     let [host, stranger] = Host::two(sandbox);
     let (member, socket) = (host.bystander()?, UdpSocket::bind((stranger.address, 0))?);
-    for length in 1..=50 {
+    for length in 0..50 {
         socket.send_to(&vec![length; length.into()], (host.address, PORT))?;
     }
     ensure!(member.wait_until(|| host.counter("port_rcv_errors").is_ok_and(|count| count == 50)));

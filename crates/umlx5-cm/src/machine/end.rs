@@ -99,7 +99,8 @@ impl Turn<'_> {
 
     pub(super) fn enter(&mut self, state: State) {
         let waits = matches!(state, State::TimeWait | State::Lingering);
-        self.end.deadline = waits.then(|| self.now + time(self.end.terms.ack_timeout));
+        self.end.deadline = waits
+            .then(|| self.now + time(self.end.terms.ack_timeout.min(super::RESPONSE_TIME + 1)));
         (self.end.state, self.end.last) = (state, None);
     }
 

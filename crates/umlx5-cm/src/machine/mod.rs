@@ -85,8 +85,15 @@ pub enum Action {
 /// What tells copies of one request from other requests.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Origin {
-    Request { guid: u64, id: CommId },
+    Request { card: Card, id: CommId },
     Lookup { lid: u16, gid: [u8; 16], id: CommId },
+}
+
+/// A GUID, and on Ethernet the address behind it, since any host can claim any GUID.
+type Card = (u64, Option<[u8; 16]>);
+
+fn card(path: &PathRecord, guid: u64) -> Card {
+    (guid, path.is_ethernet().then(|| path.remote_gid()))
 }
 
 /// All the connections of one manager.
@@ -96,8 +103,8 @@ pub struct Machine {
     issued: u32,
     ends: HashMap<CommId, End>,
     origins: HashMap<Origin, CommId>,
-    /// The live ends, by their peer's GUID and queue pair.
-    tied: HashMap<(u64, Qpn), CommId>,
+    /// The live ends, by their peer's card and queue pair.
+    tied: HashMap<(Card, Qpn), CommId>,
     deadlines: BTreeSet<(Instant, CommId)>,
     actions: Vec<Action>,
 }
@@ -138,7 +145,9 @@ impl Machine {
             self.issued = (self.issued % count + 1) % count;
             CommId(ids.start + self.issued)
         });
-        let id = candidates.find(|id| !self.ends.contains_key(id));
+        // Twice what a program can hold, and all that a flood of requests can cost.
+        let has_room = self.ends.len() < 1 << 17;
+        let id = has_room.then(|| candidates.find(|id| !self.ends.contains_key(id))).flatten();
         let id = id.ok_or(Error::Exhausted("communication ID"))?;
         self.origins.extend(end.origin.map(|origin| (origin, id)));
         self.ends.insert(id, End { id, ..end });
@@ -158,7 +167,7 @@ impl Machine {
         }
         let result = work(&mut Turn { end, now, actions: &mut self.actions });
         self.deadlines.extend(end.deadline.map(|deadline| (deadline, id)));
-        let peer = (end.remote_guid, end.terms.remote_qpn);
+        let peer = (card(&end.terms.path, end.remote_guid), end.terms.remote_qpn);
         if !end.is_live() && self.tied.get(&peer) == Some(&id) {
             self.tied.remove(&peer);
         }

@@ -11,7 +11,7 @@ use umlx5_wire::cm::{
 
 use super::end::{End, State, Turn};
 use super::format::{self, time};
-use super::{Action, Arrival, Event, Machine, Origin, RESPONSE_TIME};
+use super::{Action, Arrival, Card, Event, Machine, Origin, RESPONSE_TIME, card};
 use crate::{Offer, Terms};
 
 /// The codes of the MTUs from 256 to 4096.
@@ -21,7 +21,7 @@ impl Machine {
     /// Takes a datagram, whose sender is at the end of `back`. One that fits no state is dropped.
     pub fn receive(&mut self, now: Instant, back: &PathRecord, datagram: &Datagram) {
         if back.is_ethernet()
-            && self.proper_sender(datagram).is_some_and(|gid| gid != back.remote_gid())
+            && self.proper_sender(back, datagram).is_some_and(|gid| gid != back.remote_gid())
         {
             return;
         }
@@ -33,7 +33,7 @@ impl Machine {
                 self.on_disconnect(now, back, datagram.transaction, &disconnect);
             }
             Message::Reject(reject) => {
-                self.turn(now, self.rejected(&reject), |turn| turn.on_reject(reject));
+                self.turn(now, self.rejected(back, &reject), |turn| turn.on_reject(reject));
             }
             Message::Receipt(receipt) => {
                 self.turn(now, receipt.remote_id(), |turn| turn.on_receipt(&receipt));
@@ -51,17 +51,19 @@ impl Machine {
     }
 
     /// The GID that a datagram must come from, since any host can send one that names another.
-    fn proper_sender(&self, datagram: &Datagram) -> Option<[u8; 16]> {
+    fn proper_sender(&self, back: &PathRecord, datagram: &Datagram) -> Option<[u8; 16]> {
         let id = match datagram.message {
             Message::Request(request) => return Some(request.local_gid()),
-            Message::Reject(reject) => self.rejected(&reject),
+            Message::Reject(reject) => self.rejected(back, &reject),
             _ => datagram.message.addressee()?,
         };
         Some(self.ends.get(&id)?.terms.path.remote_gid())
     }
 
-    fn rejected(&self, reject: &Reject) -> CommId {
-        let origin = |guid| self.origins.get(&Origin::Request { guid, id: reject.local_id() });
+    fn rejected(&self, back: &PathRecord, reject: &Reject) -> CommId {
+        let origin = |guid| {
+            self.origins.get(&Origin::Request { card: card(back, guid), id: reject.local_id() })
+        };
         format::guid_of(reject).and_then(origin).copied().unwrap_or(reject.remote_id())
     }
 
@@ -86,7 +88,7 @@ impl Machine {
 
     /// Ties the end `id` to a queue pair. If that has a connection already, its owner has forgotten
     /// the old one, which is ended here too (12.9.8.3).
-    fn tie(&mut self, now: Instant, id: CommId, peer: (u64, Qpn)) -> bool {
+    fn tie(&mut self, now: Instant, id: CommId, peer: (Card, Qpn)) -> bool {
         let holder = *self.tied.entry(peer).or_insert(id);
         if holder != id {
             self.disconnect(now, holder);
@@ -96,7 +98,7 @@ impl Machine {
 
     fn on_request(&mut self, now: Instant, back: &PathRecord, whole: &Datagram, request: &Request) {
         let (remote_guid, remote_id) = (request.guid(), request.local_id());
-        let origin = Origin::Request { guid: remote_guid, id: remote_id };
+        let origin = Origin::Request { card: card(back, remote_guid), id: remote_id };
         if self.is_copy(now, origin) {
             return;
         }
@@ -132,7 +134,7 @@ impl Machine {
                 && back.remote_gid() != back.local_gid()
         {
             self.refuse(now, id, Reason::INVALID_MTU);
-        } else if !self.tie(now, id, (remote_guid, offer.qpn)) {
+        } else if !self.tie(now, id, (card(&path, remote_guid), offer.qpn)) {
             self.refuse(now, id, Reason::STALE_CONNECTION);
         } else {
             let arrival =
@@ -171,7 +173,8 @@ impl Machine {
         (end.remote_id, end.remote_guid) = (remote_id, reply.guid());
         end.terms.hear(&offer);
         end.terms.ack_timeout = format::ack_timeout(&end.terms.path, reply.ack_delay());
-        let is_stale = !self.tie(now, id, (reply.guid(), offer.qpn));
+        let peer = (card(&end.terms.path, reply.guid()), offer.qpn);
+        let is_stale = !self.tie(now, id, peer);
         self.turn(now, id, |turn| {
             if !is_stale {
                 return turn.report(State::ReplyReceived, Event::Accepted(offer));

@@ -26,7 +26,7 @@ pub struct Arrival {
     /// Nonzero if the requester settled it while it had seized the link.
     pub verdict: u16,
     /// For the link that runs the other way: see [`super::Outbound::acknowledge`].
-    pub acknowledged: u16,
+    pub acknowledged: u32,
     epoch: u32,
 }
 
@@ -111,7 +111,7 @@ impl Inbound {
             ),
             payload: cell.payload(self.ring.address() + REQUEST_BULK),
             verdict: cell.verdict.load(Ordering::Relaxed),
-            acknowledged: cell.acknowledged.load(Ordering::Relaxed),
+            acknowledged: cell.acknowledged(),
             epoch,
         })
     }

@@ -28,6 +28,8 @@ use crate::{Fabric, MemberId, lease};
 pub const MAX_PAYLOAD: usize = 64 << 10;
 
 const CELLS: u32 = 512;
+/// A cell's `length` needs this many bits, and lends the rest to `acknowledged`.
+const LENGTH_BITS: u32 = MAX_PAYLOAD.ilog2() + 1;
 const INLINE: usize = 16;
 const REQUEST_BULK: usize = size_of::<Ring>().next_multiple_of(4096);
 const REPLY_BULK: usize = REQUEST_BULK + bulk::CAPACITY;
@@ -89,10 +91,26 @@ impl Ring {
 }
 
 impl Cell {
+    /// Adds the count to a cell that has its length. It keeps 31 bits, since a packet can be put off while
+    /// far more than 2^16 go the other way.
+    #[inline(always)]
+    #[expect(clippy::cast_possible_truncation, reason = "the rest goes beside the length")]
+    fn set_acknowledged(&self, count: u32) {
+        self.acknowledged.store(count as u16, Ordering::Relaxed);
+        let length = self.length.load(Ordering::Relaxed);
+        self.length.store(length | count >> u16::BITS << LENGTH_BITS, Ordering::Relaxed);
+    }
+
+    #[inline(always)]
+    fn acknowledged(&self) -> u32 {
+        let high = self.length.load(Ordering::Relaxed) >> LENGTH_BITS;
+        high << u16::BITS | u32::from(self.acknowledged.load(Ordering::Relaxed))
+    }
+
     /// Finds the payload in the bulk area at `area`. Nonsense in the cell makes it empty.
     #[inline]
     fn payload(&self, area: usize) -> Payload {
-        let length = self.length.load(Ordering::Relaxed) as usize;
+        let length = (self.length.load(Ordering::Relaxed) % (1 << LENGTH_BITS)) as usize;
         let inline = self.inline.as_ptr().expose_provenance();
         if length <= INLINE {
             return Payload { address: inline, length };

@@ -12,12 +12,6 @@ use crate::{Error, Member, Peer, task};
 /// all. It has to store to them: a prefetch leaves a line shared.
 const CLAIMED: u32 = 8;
 
-/// Far more than the ring holds, so enough to tell a count by.
-#[expect(clippy::cast_possible_truncation, reason = "that is the point")]
-fn low_bits(count: u32) -> u16 {
-    count as u16
-}
-
 /// Sends packets to one peer, and collects the replies in order.
 pub struct Outbound {
     ring: Lease<Ring>,
@@ -68,7 +62,7 @@ impl Outbound {
         }
         cell.verdict.store(0, Ordering::Relaxed);
         cell.header_tail.store(header.1, Ordering::Relaxed);
-        cell.acknowledged.store(low_bits(acknowledged), Ordering::Relaxed);
+        cell.set_acknowledged(acknowledged);
         self.sent = self.sent.wrapping_add(1);
         cell.stamp.store(self.sent, Ordering::Release);
         let unreleased = self.sent.wrapping_sub(self.released);
@@ -92,13 +86,13 @@ impl Outbound {
     /// Reads the responder's count. That takes its line away, so do it no more than is needed.
     #[inline]
     pub fn refresh(&mut self) {
-        self.acknowledge(low_bits(self.ring.consumed.0.load(Ordering::Acquire)));
+        self.acknowledge(self.ring.consumed.0.load(Ordering::Acquire));
     }
 
     /// Takes the responder's count from one of its packets.
     #[inline]
-    pub fn acknowledge(&mut self, consumed: u16) {
-        let more = u32::from(consumed.wrapping_sub(low_bits(self.consumed)));
+    pub fn acknowledge(&mut self, consumed: u32) {
+        let more = consumed.wrapping_sub(self.consumed) % (1 << 31);
         if more <= self.sent.wrapping_sub(self.consumed) {
             self.consumed = self.consumed.wrapping_add(more);
         }

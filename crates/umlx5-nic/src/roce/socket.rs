@@ -13,6 +13,7 @@ use std::time::Duration;
 use std::{io, mem, ptr};
 
 use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_UDP, c_int};
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::net::addr::SocketAddrArg;
 use rustix::net::{self, AddressFamily, SocketAddrAny, SocketFlags, SocketType};
 use umlx5_fabric::{Duty, Member, Roster};
@@ -95,6 +96,8 @@ pub(crate) struct Socket {
     pub(crate) sender: Arc<PrivateFd>,
     /// It stays the same descriptor, whether or not it is bound.
     pub(crate) receiver: Arc<PrivateFd>,
+    /// Ends a wait on `receiver`, which does not notice that being replaced.
+    pub(crate) bell: Arc<PrivateFd>,
     /// While it is bound: how many other members' sockets were when it joined them.
     bound_after: Option<usize>,
     duty: Duty,
@@ -133,6 +136,7 @@ impl Socket {
             source: net::getsockname(&sender)?.try_into()?,
             sender: PrivateFd::new(sender)?,
             receiver: PrivateFd::new(receiver)?,
+            bell: PrivateFd::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)?,
             bound_after: None,
             duty: Duty::default(),
             // The kernel counts its own overhead against the buffer.
@@ -154,7 +158,6 @@ impl Socket {
         }
         // Closing one socket renumbers the others, so the holder then binds again to be last.
         let explain = |error| self.interface.explain(error);
-        super::thread::interrupt(&self.receiver);
         self.receiver
             .replace(self.interface.socket().map_err(explain)?)
             .map_err(|errno| explain(errno.into()))?;
@@ -167,6 +170,7 @@ impl Socket {
             .and_then(|()| others.map_or(Ok(()), |others| self.bind(others).map_err(explain)));
         self.bound_after = others.filter(|_| outcome.is_ok());
         commons.enrol(Roster::Bound, self.bound_after.is_some());
+        super::thread::interrupt(&self.bell);
         outcome
     }
 

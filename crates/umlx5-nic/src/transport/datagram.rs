@@ -13,6 +13,7 @@ use umlx5_hw::mkey::Rights;
 use umlx5_hw::qp::{QpState, Service};
 use umlx5_hw::wqe::{AddressVector, Grh, Opcode, SendFlags};
 use umlx5_hw::{Mkey, Qpn};
+use umlx5_wire::mad;
 use umlx5_wire::roce::{self, Envelope};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -216,7 +217,7 @@ impl Engine {
         if packet.to != Qpn::ANY {
             return self
                 .deliver(packet.to, source_lid, packet, arrival.payload)
-                .then_some(Verdict::Done);
+                .map(|_| Verdict::Done);
         }
         let head =
             Payload { length: arrival.payload.length.min(size_of::<Grh>()), ..arrival.payload };
@@ -238,14 +239,16 @@ impl Engine {
             }
         }
         for &qpn in &members {
-            if !self.deliver(qpn, source_lid, packet, arrival.payload) && members.len() == 1 {
+            if self.deliver(qpn, source_lid, packet, arrival.payload).is_none()
+                && members.len() == 1
+            {
                 return None;
             }
         }
         Some(Verdict::Done)
     }
 
-    /// Lands a datagram or drops it. Returns `false` if it is worth another try.
+    /// Returns whether a datagram has landed, or `None` if it is worth another try.
     #[inline]
     pub(super) fn deliver(
         &mut self,
@@ -253,20 +256,24 @@ impl Engine {
         source_lid: u16,
         packet: &Packet,
         payload: Payload,
-    ) -> bool {
-        let Some(qp) = self.qps.get_mut(qpn.0) else { return true };
+    ) -> Option<bool> {
+        let Some(qp) = self.qps.get_mut(qpn.0) else { return Some(false) };
         let global = packet.address & GLOBAL != 0;
         let skipped = if global { 0 } else { size_of::<Grh>() };
-        if !(qp.can_receive()
-            && qp.context.service().is_datagram()
-            && qp.context.qkey() == packet.key.0)
+        // Anybody can send to queue pair 1, which must outlast whatever that is.
+        let is_oversized = qp.context.service() == Service::QP1
+            && skipped + payload.length > size_of::<Grh>() + mad::SIZE;
+        if is_oversized
+            || !(qp.can_receive()
+                && qp.context.service().is_datagram()
+                && qp.context.qkey() == packet.key.0)
         {
-            return true;
+            return Some(false);
         } else if qp.receive.state.paging.is_waiting() {
-            return false;
+            return None;
         }
         let Some((segments, access)) = qp.claim_receive(&mut self.core) else {
-            return !qp.is_worth_waiting_for(&mut self.core);
+            return (!qp.is_worth_waiting_for(&mut self.core)).then_some(false);
         };
         let (list, pieces) = (self.scratch.wqe.fetch_receive(&segments), &mut self.scratch.pieces);
         let (length, room) = (skipped + payload.length, list.bytes());
@@ -279,10 +286,10 @@ impl Engine {
         if let Err(fault) = landed {
             let (paging, events) = (&mut qp.receive.state.paging, &mut self.core.reports.events);
             let Err(fault) = paging.absorb(fault, qpn, Side::Responder, events) else {
-                return false;
+                return None;
             };
             self.fail(qpn, Blame::Receive, fault);
-            return true;
+            return Some(false);
         }
         let kind =
             if packet.opcode == Opcode::SEND { CqeKind::SEND } else { CqeKind::SEND_IMMEDIATE };
@@ -294,6 +301,6 @@ impl Engine {
         };
         let cqe = cqe.with_ip_kind(ip_kind);
         self.core.reports.complete(qp.receive.cq, cqe, packet.solicited);
-        true
+        Some(true)
     }
 }

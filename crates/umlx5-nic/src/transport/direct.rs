@@ -11,7 +11,7 @@ use umlx5_fabric::{
     Arrival, Claim, Direction, Lookout, Member, MemberId, Notice, Refused, Space, Spot, Target,
 };
 use umlx5_hw::mkey::Rights;
-use umlx5_hw::qp::{QpContext, Service};
+use umlx5_hw::qp::{QpContext, QpState, Service};
 use umlx5_hw::wqe::Opcode;
 use umlx5_hw::{Mkey, Pdn, Qpn};
 
@@ -33,6 +33,8 @@ pub(crate) struct QpNotice {
     pub(super) min_rnr_timer: u8,
     pub(super) xrcd: u32,
     access_key: u64,
+    /// It cannot send yet, and so raises an event at its first packet.
+    listens: bool,
 }
 
 impl QpNotice {
@@ -46,11 +48,17 @@ impl QpNotice {
             min_rnr_timer: context.min_rnr_timer(),
             xrcd: context.xrcd(),
             access_key: context.access_key(),
+            listens: context.state() == QpState::READY_TO_RECEIVE,
         }
     }
 
     pub(crate) fn encode(&self) -> Notice {
-        let small = u32::from_le_bytes([self.rights.bits(), self.service.0, self.min_rnr_timer, 0]);
+        let small = u32::from_le_bytes([
+            self.rights.bits(),
+            self.service.0,
+            self.min_rnr_timer,
+            self.listens.into(),
+        ]);
         [
             join(self.remote_qpn.0, self.first_sequence),
             join(self.pd.0, small),
@@ -65,7 +73,7 @@ impl QpNotice {
     #[inline]
     pub(super) fn decode(notice: Notice) -> Self {
         let ((remote_qpn, first_sequence), (pd, small)) = (halves(notice[0]), halves(notice[1]));
-        let [rights, service, min_rnr_timer, _] = small.to_le_bytes();
+        let [rights, service, min_rnr_timer, listens] = small.to_le_bytes();
         Self {
             service: Service(service),
             remote_qpn: Qpn(remote_qpn),
@@ -75,6 +83,7 @@ impl QpNotice {
             min_rnr_timer,
             xrcd: halves(notice[2]).0,
             access_key: notice[3],
+            listens: listens != 0,
         }
     }
 
@@ -93,10 +102,13 @@ impl QpNotice {
         let invited = (Rights::LOCAL_READ | Rights::LOCAL_WRITE).contains(need);
         match (self.service, ours.context.service()) {
             (theirs, own) if theirs == own => {
+                let would_go_unnoticed =
+                    self.listens && ours.send.state.next.sequence == self.first_sequence;
                 self.remote_qpn == ours.number
                     && (invited
                         || self.first_sequence == ours.context.send_psn()
-                            && self.rights.contains(need))
+                            && self.rights.contains(need)
+                            && !would_go_unnoticed)
             }
             (Service::DCT, Service::DCI) => {
                 self.access_key == ours.context.access_key()

@@ -27,14 +27,17 @@ impl Engine {
         arrival: &Arrival,
         lenient: bool,
     ) -> Option<Verdict> {
-        let stand_in = self.neighbours[index].stand_ins.remove(&packet.from);
         let notice = self.core.lookouts.queue_pair_anywhere(packet.to);
-        let Some(target) =
-            notice.filter(|target| target.is_connected_to(packet.from) && target.xrcd != 0)
-        else {
-            stand_in.into_iter().for_each(|stand_in| self.dismiss(stand_in));
+        let target =
+            notice.filter(|target| target.is_connected_to(packet.from) && target.xrcd != 0);
+        let gaps = &mut self.neighbours[index].gaps;
+        // The notice may be back in a moment. What follows must then still wait for this one's turn.
+        let Some(target) = target.filter(|_| packet.opening || !gaps.contains(&packet.from)) else {
+            gaps.insert(packet.from);
             return Some(Verdict::Dropped);
         };
+        gaps.remove(&packet.from);
+        let stand_in = self.neighbours[index].stand_ins.remove(&packet.from);
         let Some(mut qp) = self.stand_in(stand_in, &target, packet) else {
             let (alarm, fault) =
                 (QpAlarm::InvalidRequest, Fault::NoSharedQueue(packet.shared_queue));

@@ -73,6 +73,22 @@ CASE(program_arms_its_own_queue)
     expect_no_event(e);
 }
 
+CASE(first_write_establishes_a_connection)
+{
+    struct endpoint *e = new_endpoint();
+    meet_peer(e);
+    bring_up_to(e, parent ? IBV_QPS_RTS : IBV_QPS_RTR);
+    struct region region = shared(new_region(8));
+    if (parent) {
+        perform(e, WRITE, .local = local(&region, 0, 8), .remote = remote(&region, 0));
+        return;
+    }
+    struct ibv_async_event event;
+    CHECK_EQ(ibv_get_async_event(default_pd->context, &event), 0);
+    CHECK_EQ(event.event_type, IBV_EVENT_COMM_EST);
+    ibv_ack_async_event(&event);
+}
+
 CASE(one_event_for_each_arming)
 {
     struct endpoint *e = connected_with_channel();

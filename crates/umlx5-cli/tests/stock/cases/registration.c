@@ -94,8 +94,9 @@ SOLO_CASE(capabilities_are_reported_and_enforced)
     uint8_t *bytes = map_pages(512 * MIB, READ_WRITE);
     CHECK_EQ(can_page(bytes, 256 * MIB), pages);
     CHECK_EQ(can_page(bytes, 256 * MIB + 1), pages && extended);
-    CHECK_EQ(can_make_key(pd, 8), indirect);
-    CHECK_EQ(can_make_key(pd, 9), indirect && log_list > 3);
+    /* The firmware makes such a key even where no UMR could load it. */
+    CHECK(can_make_key(pd, 8));
+    CHECK_EQ(can_make_key(pd, 9), log_list > 3);
     if (indirect)
         CHECK_EQ(bind_a_window(), sets_atomic ? IBV_WC_SUCCESS : IBV_WC_MW_BIND_ERR);
     else

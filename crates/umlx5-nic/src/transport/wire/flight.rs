@@ -45,6 +45,8 @@ pub(super) struct Flight {
     recovering: bool,
     /// When it was first seen with no progress since.
     since: Option<Instant>,
+    /// Its bursts have been out for so long that they fill no socket, and their room has gone to others.
+    written_off: bool,
     listed: bool,
 }
 
@@ -103,7 +105,9 @@ impl Requester<'_> {
         // Bursts always end at the same places, so a read that is repeated asks for no more than before.
         packet.length = packet.remaining.min(remote.burst() - send.next.offset % remote.burst());
         let (to, mtu, fetches) = (remote.destination, remote.mtu, packet.opcode.fetches());
-        if fetches && send.fetches_in_flight >= 1 << self.qp.context.log_reads_sent() {
+        if remote.flight.written_off
+            || fetches && send.fetches_in_flight >= 1 << self.qp.context.log_reads_sent()
+        {
             return Ok(Some(Stop::Stalled));
         }
         if packet.first && !packet.is_last() {
@@ -121,6 +125,10 @@ impl Requester<'_> {
                 return Ok(Some(Stop::Congested));
             }
         }
+        // Now, since some of the packets may leave even if the rest cannot.
+        let (count, furthest) = (frame::packets(packet.length, mtu), &mut remote.flight.furthest);
+        let end = packet.sequence.wrapping_add(count);
+        *furthest = furthest.filter(|&furthest| distance(furthest, end) > 0).or(Some(end));
         let emitted = self.core.emit(
             to,
             request_frame(&packet, message.operands, packet.sequence),
@@ -140,7 +148,6 @@ impl Requester<'_> {
         }
         remote.inflow.conversing = true;
         let send = &mut self.qp.send.state;
-        let count = frame::packets(packet.length, mtu);
         if !reliable {
             (send.next.sequence, send.next.offset) =
                 (packet.sequence.wrapping_add(count), send.next.offset + packet.length);
@@ -151,9 +158,6 @@ impl Requester<'_> {
         }
         let flight = &mut remote.flight;
         flight.bursts.push_back(send.launch(wqe, packet, count));
-        let end = send.next.sequence;
-        flight.furthest =
-            flight.furthest.filter(|&furthest| distance(furthest, end) > 0).or(Some(end));
         if !std::mem::replace(&mut flight.listed, true) {
             wire.flying.push(self.qp.number);
         }
@@ -167,10 +171,15 @@ impl Engine {
         Some((&mut remote.flight, remote.mtu))
     }
 
+    /// Whether a response is to a packet that has been sent.
+    pub(super) fn was_sent(&mut self, response: &Frame) -> bool {
+        let furthest = self.flight(response.to).and_then(|(flight, _)| flight.furthest);
+        furthest.is_some_and(|furthest| distance(response.psn, furthest) < 0)
+    }
+
     /// Acts on an acknowledgement, a refusal, or data that was asked for.
     pub(super) fn take_response(&mut self, frame: &Frame, payload: &[u8]) -> Option<()> {
         let (qpn, header) = (frame.to, frame.acknowledgement);
-        (distance(frame.psn, self.flight(qpn)?.0.furthest?) < 0).then_some(())?;
         let acknowledges =
             frame.operation == Operation::Acknowledge && header.kind() == Acknowledgement::ACK;
         // Whatever it is, it says that all before it has been carried out.
@@ -230,7 +239,10 @@ impl Engine {
         let Some(front) = flight.bursts.pop_front_if(whole) else { return Some(()) };
         flight.answered = 0;
         let window = wire.windows.get_mut(&remote.destination.address)?;
-        window.give_back(front.packet.length);
+        if !flight.written_off {
+            window.give_back(front.packet.length);
+        }
+        flight.written_off &= !flight.bursts.is_empty();
         window.grow(front.packet.length, wire.outlet.medium.room());
         self.runnable.extend(window.blocked.drain(..));
         self.acknowledged(&front);
@@ -269,10 +281,20 @@ impl Engine {
 
     /// Forgets the packets that a queue pair has unanswered, and frees their room.
     pub(crate) fn ground(&mut self, qpn: Qpn) -> Option<()> {
+        self.write_off(qpn);
         let remote = self.qps.get_mut(qpn.0)?.remote.as_mut()?;
-        (remote.flight.answered, remote.flight.since) = (0, None);
+        (remote.flight.answered, remote.flight.since, remote.flight.written_off) = (0, None, false);
+        remote.flight.bursts.clear();
+        Some(())
+    }
+
+    /// Frees the room that a queue pair's unanswered packets take.
+    fn write_off(&mut self, qpn: Qpn) -> Option<()> {
+        let remote =
+            self.qps.get_mut(qpn.0)?.remote.as_mut().filter(|it| !it.flight.written_off)?;
         let window = self.core.wire.as_mut()?.windows.get_mut(&remote.destination.address)?;
-        remote.flight.bursts.drain(..).for_each(|burst| window.give_back(burst.packet.length));
+        remote.flight.written_off = true;
+        remote.flight.bursts.iter().for_each(|burst| window.give_back(burst.packet.length));
         self.runnable.extend(window.blocked.drain(..));
         Some(())
     }
@@ -280,7 +302,7 @@ impl Engine {
     /// Has each queue pair go back that has heard nothing for too long.
     pub(crate) fn time_out_flights(&mut self, now: Instant) {
         let Some(wire) = &mut self.core.wire else { return };
-        let mut overdue = Vec::new();
+        let mut silent = Vec::new();
         wire.flying.retain(|&qpn| {
             let Some(qp) = self.qps.get_mut(qpn.0) else { return false };
             let Some(flight) = qp.remote.as_mut().map(|remote| &mut remote.flight) else {
@@ -288,13 +310,19 @@ impl Engine {
             };
             flight.listed = !flight.bursts.is_empty();
             let exponent = qp.context.path().ack_timeout();
-            let timeout = Duration::from_nanos(4096 << exponent).max(SHORTEST_TIMEOUT);
-            if flight.listed && exponent != 0 && now >= *flight.since.get_or_insert(now) + timeout {
-                overdue.push(qpn);
+            let timeout = Duration::from_nanos(4096 << exponent);
+            let silence = flight.listed.then(|| now - *flight.since.get_or_insert(now));
+            if silence >= Some(SHORTEST_TIMEOUT) {
+                silent.push((qpn, exponent != 0 && silence >= Some(timeout)));
             }
             flight.listed
         });
-        overdue.into_iter().for_each(|qpn| _ = self.go_back(qpn, Setback::Lost));
+        for (qpn, is_overdue) in silent {
+            self.write_off(qpn);
+            if is_overdue {
+                self.go_back(qpn, Setback::Lost);
+            }
+        }
     }
 }
 

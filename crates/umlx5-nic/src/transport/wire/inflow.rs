@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 
+use umlx5_hw::mkey::Rights;
 use umlx5_hw::qp::Service;
 use umlx5_hw::wqe::{AtomicSegment, Opcode};
 use umlx5_hw::{Mkey, Qpn};
@@ -19,7 +20,7 @@ use crate::engine::Engine;
 use crate::memory::{Piece, Pieces, payload_of};
 
 /// As many as a requester can have outstanding.
-const REMEMBERED_ATOMICS: usize = 16;
+const REMEMBERED: usize = 16;
 /// How many packets can wait behind a long read. More are lost.
 const MAX_BACKLOG: usize = 256;
 
@@ -42,6 +43,8 @@ pub(super) struct Inflow {
     /// A read whose answer has not all been sent, and the sequence number of its next packet.
     reading: Option<(Rest, u32)>,
     backlog: VecDeque<(Frame, Vec<u8>)>,
+    /// The last reads, as their first sequence number and how many they take.
+    reads: VecDeque<(u32, u32)>,
     atomics: VecDeque<(u32, [u8; 8])>,
     /// The expected packet has been asked for again, so those after it get no answer.
     refused: bool,
@@ -110,18 +113,47 @@ impl Engine {
         payload: &[u8],
         lenient: bool,
     ) -> bool {
+        let repeated =
+            self.inflow(frame.to).is_some_and(|inflow| distance(frame.psn, inflow.expected) < 0);
+        if repeated && opcode == Opcode::READ && !self.can_repeat(frame) {
+            return self.discard().is_none();
+        }
         let Some(inflow) = self.inflow(frame.to) else { return true };
-        let repeated = distance(frame.psn, inflow.expected) < 0;
         if repeated && opcode == Opcode::READ {
             // The requester has gone back, and will send the rest again.
             (inflow.reading, inflow.backlog) = (None, VecDeque::new());
         } else if inflow.reading.is_some() {
             if inflow.backlog.len() < MAX_BACKLOG {
                 inflow.backlog.push_back((*frame, payload.to_vec()));
+            } else {
+                self.discard();
             }
             return true;
         }
         self.take_in_turn(frame, opcode, payload, lenient).unwrap_or(true)
+    }
+
+    /// Whether a read is part of one that was answered lately, and its key still stands. A copy that
+    /// has merely been slow must not fail the queue pair.
+    fn can_repeat(&self, frame: &Frame) -> bool {
+        let Some(qp) = self.qps.get(frame.to.0) else { return false };
+        let (header, access) = (frame.remote, qp.access(Rights::REMOTE_READ));
+        let is_within = |&(first, count): &(u32, u32)| {
+            u32::try_from(distance(frame.psn, first)).is_ok_and(|done| done < count)
+        };
+        qp.remote.as_ref().is_some_and(|remote| remote.inflow.reads.iter().any(is_within))
+            && (header.length() == 0
+                || self
+                    .core
+                    .keys
+                    .check(header.key(), header.address(), header.length(), access)
+                    .is_ok())
+    }
+
+    /// Counts a packet that gets no answer.
+    fn discard(&self) -> Option<()> {
+        self.core.member.commons().count_dropped();
+        None
     }
 
     fn take_in_turn(
@@ -140,8 +172,8 @@ impl Engine {
                 self.begin_read(frame, true)
             }
             0 => return self.carry_out(frame, opcode, payload, lenient),
-            _ if frame.service == Service::UC => None,
-            1.. if std::mem::replace(&mut inflow.refused, true) => None,
+            _ if frame.service == Service::UC => self.discard(),
+            1.. if std::mem::replace(&mut inflow.refused, true) => self.discard(),
             1.. => {
                 let psn = inflow.expected;
                 self.answer_with(qpn, psn, Verdict::Dropped)
@@ -219,7 +251,7 @@ impl Engine {
             (frame.psn.wrapping_add(1), inflow.messages.wrapping_add(frame.last.into()));
         if opcode.is_atomic() {
             let original = u64::from_ne_bytes(answer).to_be_bytes();
-            inflow.atomics.truncate(REMEMBERED_ATOMICS - 1);
+            inflow.atomics.truncate(REMEMBERED - 1);
             inflow.atomics.push_front((frame.psn, original));
             self.send_response(
                 qpn,
@@ -243,7 +275,10 @@ impl Engine {
         let remote = self.qps.get_mut(qpn.0)?.remote.as_mut()?;
         let inflow = &mut remote.inflow;
         if is_new {
-            inflow.expected = frame.psn.wrapping_add(frame::packets(header.length(), remote.mtu));
+            let count = frame::packets(header.length(), remote.mtu);
+            inflow.reads.truncate(REMEMBERED - 1);
+            inflow.reads.push_front((frame.psn, count));
+            inflow.expected = frame.psn.wrapping_add(count);
             (inflow.messages, inflow.refused) = (inflow.messages.wrapping_add(1), false);
         }
         let rest = Rest {

@@ -1,6 +1,7 @@
 //! Packets as they come off the wire: checking each, and finding whose it is.
 
 use std::net::{IpAddr, SocketAddr};
+use std::time::{Duration, Instant};
 
 use umlx5_fabric::{Arrival, Direction, Roster, WIRE};
 use umlx5_hw::qp::{MTU, Service};
@@ -19,6 +20,8 @@ use crate::roce::Received;
 
 /// How many system calls one turn makes at most.
 const TURN: usize = 8;
+/// How long unreliable packets that find no buffer may hold up all the others.
+const PATIENCE: Duration = Duration::from_millis(3);
 
 /// The last packets received, and how far they have been dealt with.
 #[derive(Default)]
@@ -26,6 +29,8 @@ pub(super) struct Inbox {
     bytes: Vec<u8>,
     received: Option<Received>,
     taken: usize,
+    /// When a packet was first left for later, since the socket was last empty.
+    held_since: Option<Instant>,
 }
 
 impl Engine {
@@ -42,6 +47,7 @@ impl Engine {
                     .as_mut()
                     .and_then(|wire| wire.outlet.medium.receive(&mut inbox.bytes));
                 (inbox.received, inbox.taken) = (received, 0);
+                inbox.held_since = inbox.held_since.filter(|_| received.is_some());
             }
             // A program that waits for this completion should not wait for one more system call.
             if !self.empty_inbox(&mut inbox, &mut count)
@@ -65,12 +71,21 @@ impl Engine {
         self.core.warm_wire();
         let local = roce::address_of(self.core.port.gid());
         let mut envelope = Envelope::new(source, local);
+        if length == 0 {
+            self.core.member.commons().count_dropped();
+        }
         for bytes in inbox.bytes[inbox.taken..length].chunks(packet_size.max(1)) {
-            let packet = envelope.open(bytes);
+            let mut packet = envelope.open(bytes);
             if packet
                 .is_some_and(|packet| !self.take_packet(source.ip(), packet, None, *count != 0))
             {
-                return false;
+                let is_reliable =
+                    |packet| Frame::parse(packet).is_ok_and(|it| it.0.service == Service::RC);
+                if packet.take().is_some_and(is_reliable)
+                    || inbox.held_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE
+                {
+                    return false;
+                }
             }
             self.core.capture.as_ref().inspect(|capture| capture.record(&envelope, bytes));
             match packet {
@@ -135,9 +150,10 @@ impl Engine {
                         Operation::Request(opcode) => {
                             Some(self.take_request(&frame, opcode, payload, lenient))
                         }
-                        _ => {
-                            self.take_response(&frame, payload).map_or(Some(true), |()| Some(true))
-                        }
+                        _ => self.was_sent(&frame).then(|| {
+                            self.take_response(&frame, payload);
+                            true
+                        }),
                     }
                 }
                 // Only one that has still to be steered is passed on twice.
@@ -183,7 +199,9 @@ impl Engine {
             address: GLOBAL,
             ..Packet::default()
         };
-        Some(self.deliver(to, 0, &packet, payload_of(&bytes[..size_of::<Grh>() + payload.len()])))
+        let landed =
+            self.deliver(to, 0, &packet, payload_of(&bytes[..size_of::<Grh>() + payload.len()]));
+        landed.map_or(Some(false), |landed| landed.then_some(true))
     }
 
     /// Passes a packet on to the member that has queue pair `to`. A full link loses it, so that a
