@@ -19,7 +19,8 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let workspace = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("../..");
     let target = env::var("TARGET")?;
-    let target_dir = PathBuf::from(env::var("OUT_DIR")?).join("preload");
+    // Beside this run's own folder, so that checking, documenting and testing share one build.
+    let target_dir = Path::new(&env::var("OUT_DIR")?).join("../../umlx5-preload");
     // A debug build should be quick to make again.
     let quick =
         [("LTO", "off"), ("CODEGEN_UNITS", "64"), ("INCREMENTAL", "true"), ("OPT_LEVEL", "2")];

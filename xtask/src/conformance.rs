@@ -115,7 +115,7 @@ fn run_suite(link: Link, filter: &str) -> Result<Results> {
     job::run(Command::new("cp").args(["--recursive", "--dereference", SUITE]).arg(&suite))?;
     job::run(Command::new("gunzip").arg("--recursive").arg(&suite))?;
 
-    let umlx5 = Umlx5::build()?;
+    let umlx5 = Umlx5::build_for_tests()?;
     let mut runner = umlx5.command(PYTHON);
     if link == Link::Ethernet {
         // The suite takes the first address of the port's network interface.

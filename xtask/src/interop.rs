@@ -46,7 +46,7 @@ pub(crate) fn script(name: &str) -> PathBuf {
 
 pub(crate) fn run() -> Result<()> {
     setup::install_packages(TO_CHECK)?;
-    let rig = Rig::prepare(&Umlx5::build()?)?;
+    let rig = Rig::prepare(&Umlx5::build_for_tests()?)?;
     // A tap device and a network namespace take root. umlx5 itself needs neither.
     let (mut launcher, both) = (setup::as_root(), script("against-linux"));
     launcher.arg(assignment("CHECKS", &both));
