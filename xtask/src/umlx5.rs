@@ -16,11 +16,6 @@ pub(crate) struct Umlx5 {
 
 impl Umlx5 {
     pub(crate) fn build() -> Result<Self> {
-<<<<<<< HEAD
-        setup::run_visibly(setup::cargo().args(["build", "--release", "--package", "umlx5-cli"]))?;
-        let scratch = xtask::scratch_folder()?;
-        Ok(Self { executable: setup::target_folder().join("release/umlx5"), scratch })
-=======
         Self::built_by("build --release --package umlx5-cli", "release")
     }
 
@@ -31,11 +26,8 @@ impl Umlx5 {
 
     fn built_by(arguments: &str, profile: &str) -> Result<Self> {
         setup::run_visibly(setup::cargo().args(arguments.split(' ')))?;
-        // In memory where possible, as the default fabric is.
-        let scratch = TempDir::with_prefix_in("umlx5-xtask-", "/dev/shm")
-            .or_else(|_| TempDir::with_prefix("umlx5-xtask-"))?;
+        let scratch = xtask::scratch_folder()?;
         Ok(Self { executable: setup::target_folder().join(profile).join("umlx5"), scratch })
->>>>>>> aad59ef (Share one build between the tests, conformance and interop)
     }
 
     pub(crate) fn executable(&self) -> &Path {
