@@ -172,7 +172,11 @@ impl FromStr for Injection {
     fn from_str(text: &str) -> Result<Self, PlanError> {
         let (name, value) = text.split_once('=').unwrap_or((text, ""));
         let (plain, value) = (name.trim().to_ascii_lowercase().replace('_', "-"), value.trim());
-        let likeness = |syntax: &Syntax| strsim::jaro_winkler(syntax.name(), &plain);
+        // A name that was only cut short beats any that is merely alike.
+        let likeness = |syntax: &Syntax| {
+            f64::from(syntax.name().starts_with(&plain))
+                + strsim::jaro_winkler(syntax.name(), &plain)
+        };
         let nearest = FAULTS.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
         let syntax @ &Syntax { form, read, .. } = nearest.expect("there are faults");
         if syntax.name() != plain {
