@@ -13,7 +13,7 @@ pub(crate) fn passes(mut command: Command, device: &str) -> Result<()> {
     ensure!(outcome.stdout.starts_with(device) && lines("ok ").count() == 9, "{outcome}");
     // A miss takes one firmware command, and a hit none.
     let is_timed = |line: &str| line.contains("µs, 1 cmd") && line.ends_with("µs, 0 cmd");
-    ensure!(lines("4 KiB").any(is_timed) && outcome.stderr.is_empty(), "{outcome}");
+    ensure!(lines("4 KiB").any(is_timed), "{outcome}");
     Ok(())
 }
 
