@@ -16,6 +16,9 @@ use crate::cq::CqSlot;
 use crate::engine::Engine;
 use crate::qp::Qp;
 
+/// The most that five bits can say. Only a shared receive queue's field has a sixth.
+const LOG_MAX_RING_PAGE: u8 = 31;
+
 /// Finds a ring of `length` bytes in the pages that follow a mailbox.
 pub(super) fn ring(
     pages: &[u8],
@@ -23,6 +26,7 @@ pub(super) fn ring(
     page_offset: usize,
     length: usize,
 ) -> Result<Dma, Refusal> {
+    at_most("log_page_size", log_page_size, LOG_MAX_RING_PAGE)?;
     let page_size = 1_usize << (PAGE_SHIFT + log_page_size);
     let offset = page_offset * (page_size / 64);
     let count = if length == 0 { 0 } else { (offset + length).div_ceil(page_size) };
