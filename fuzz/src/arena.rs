@@ -43,7 +43,7 @@ impl Arena {
     pub(crate) fn map() -> io::Result<Self> {
         let (rights, flags) =
             (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED_NOREPLACE);
-        // SAFETY: the mapping replaces none, and is never unmapped.
+        // SAFETY: the mapping replaces none, and lasts as long as the view.
         unsafe {
             let start =
                 mm::mmap_anonymous(ptr::without_provenance_mut(START), LENGTH, rights, flags)?;
@@ -62,5 +62,13 @@ impl Arena {
     /// What lies from `address` on.
     pub(crate) fn at(&self, address: usize) -> Dma {
         self.0.part(address - START, START + LENGTH - address)
+    }
+}
+
+impl Drop for Arena {
+    fn drop(&mut self) {
+        // SAFETY: the cards that used it have been closed.
+        unsafe { mm::munmap(ptr::with_exposed_provenance_mut(START), LENGTH) }
+            .expect("it is mapped");
     }
 }

@@ -13,6 +13,8 @@ mod packets;
 mod rdma_cm;
 mod script;
 mod srp;
+#[cfg(test)]
+mod tests;
 mod uverbs;
 mod wqes;
 
@@ -59,7 +61,7 @@ impl Tally {
     }
 }
 
-/// What lasts from one input to the next. A process can have only one.
+/// What lasts from one input to the next. A process can have only one at a time.
 pub struct Rig {
     arena: Arena,
     infiniband: Fabric,
@@ -84,23 +86,4 @@ impl Rig {
 fn loopback(host: u8) -> Ipv4Addr {
     let [_, top, high, low] = std::process::id().to_be_bytes();
     Ipv4Addr::new(127, 0x40 | host << 4 | top & 0xf, high, low)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_seed_is_accepted_and_no_half_of_one_does_harm() {
-        let rig = Rig::new().unwrap();
-        let mut refused = Vec::new();
-        for Target { name, run, seeds } in TARGETS {
-            for (index, seed) in seeds().iter().enumerate() {
-                let tally = run(&rig, seed);
-                refused.extend((!tally.is_clean()).then(|| format!("{name} {index}: {tally:?}")));
-                run(&rig, &seed[..seed.len() / 2]);
-            }
-        }
-        assert!(refused.is_empty(), "{}", refused.join("\n"));
-    }
 }

@@ -20,7 +20,7 @@ const STORE: u8 = 0;
 const DOORBELL: u8 = 1;
 /// Any other kind is a command, and gives the room for its answer in units of this.
 const ROOM: usize = 8;
-const COMMAND: u8 = 0xff;
+pub(crate) const COMMAND: u8 = 0xff;
 
 pub(crate) fn run(rig: &Rig, input: &[u8]) -> Tally {
     let (mut bare, mut tally) = (Bare::open(&rig.infiniband, &rig.arena), Tally::default());
