@@ -77,7 +77,8 @@ impl<'a> Fuzzing<'a> {
         let passed = self.child.wait()?.success();
         let log = String::from_utf8_lossy(&fs::read(&self.log)?).into_owned();
         // Such a line reads `#4096 pulse cov: 512 ft: ...`.
-        let progress = Vec::from_iter(log.lines().filter_map(|line| {
+        let lines = log.lines().skip_while(|line| !line.contains("INITED"));
+        let progress = Vec::from_iter(lines.filter_map(|line| {
             let (count, rest) = line.strip_prefix('#')?.split_once('\t')?;
             Some((count, rest.split_once("cov: ")?.1.split(' ').next()?))
         }));
