@@ -96,7 +96,7 @@ fn test(arguments: &[String]) -> Result<()> {
         .concat(),
     )?;
     let mut cargo = setup::cargo();
-    cargo.args(["test", "--workspace"]).args(arguments);
+    cargo.args(["test", "--workspace", "--no-fail-fast"]).args(arguments);
     if std::env::var_os(RDMA_CORE_VAR).is_none() {
         match setup::conda_prefix()? {
             Some(prefix) => _ = cargo.env(RDMA_CORE_VAR, prefix),

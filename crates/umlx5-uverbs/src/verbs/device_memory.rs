@@ -1,4 +1,4 @@
-//! Memory on the card. The library then maps it by its index: see [`crate::mapping`].
+//! Memory on the card. The library then maps it by its index: see [`crate::mapping()`].
 
 use umlx5_driver::DeviceMemory;
 
