@@ -11,6 +11,7 @@
 //! - `roce` runs programs and cases on two fabrics that only UDP joins.
 //! - `rust_api` connects the Rust API to one of them.
 //! - `connections` covers librdmacm.
+//! - `containers` runs two programs in namespaces of their own.
 //! - `selftest` covers that command, and with it the back end for real cards.
 //! - `srp` serves a disk, and has qemu, fio and libnbd use it.
 //! - `cases` runs the C programs in `cases/`, one for each rule, built around `harness/`.
@@ -45,6 +46,7 @@ mod cache;
 mod cards;
 mod cases;
 mod connections;
+mod containers;
 mod devices;
 mod explanations;
 mod faults;
