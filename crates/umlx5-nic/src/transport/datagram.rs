@@ -294,12 +294,14 @@ impl Engine {
         let kind =
             if packet.opcode == Opcode::SEND { CqeKind::SEND } else { CqeKind::SEND_IMMEDIATE };
         let cqe = qp.receive_cqe(kind, length, packet.immediate, packet.from, source_lid);
-        let cqe = cqe.with_service_level(packet.address.to_le_bytes()[0]).with_global(global);
-        let ip_kind = match self.core.port.is_ethernet() {
-            true => 1 + u8::from(umlx5_wire::roce::address_of(self.core.port.gid()).is_ipv4()),
-            false => 0,
-        };
-        let cqe = cqe.with_ip_kind(ip_kind);
+        // The two fields share their bits.
+        let cqe = match self.core.port.is_ethernet() {
+            true => {
+                cqe.with_ip_kind(1 + u8::from(roce::address_of(self.core.port.gid()).is_ipv4()))
+            }
+            false => cqe.with_service_level(packet.address.to_le_bytes()[0]),
+        }
+        .with_global(global);
         self.core.reports.complete(qp.receive.cq, cqe, packet.solicited);
         Some(true)
     }
