@@ -11,7 +11,7 @@ use std::process::ExitStatus;
 
 use libc::{SIG_BLOCK, SIG_DFL, SIG_SETMASK, SIG_UNBLOCK, c_int, sigset_t};
 use rustix::process::{
-    DumpableBehavior, Pid, Signal, WaitOptions, getpid, getppid, getsid, set_dumpable_behavior,
+    DumpableBehavior, Pid, Signal, WaitOptions, getpid, getppid, set_dumpable_behavior,
     set_parent_process_death_signal, waitpid,
 };
 
@@ -75,7 +75,10 @@ fn suffer(signal: c_int) {
 
 impl Child {
     pub(crate) fn wait(self) -> io::Result<ExitStatus> {
-        let (child, leads_session) = (self.0.as_raw_pid(), getsid(None)? == getpid());
+        let child = self.0.as_raw_pid();
+        // SAFETY: it takes no pointer. It gives 0, which a `Pid` cannot be, for a leader outside our
+        // PID namespace.
+        let leads_session = unsafe { libc::getsid(0) } == getpid().as_raw_pid();
         loop {
             // SAFETY: any bytes make a `siginfo_t`, which the call fills in.
             let (signal, is_from_kernel, sender) = unsafe {

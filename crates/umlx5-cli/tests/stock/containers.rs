@@ -28,13 +28,31 @@ fn container(sandbox: &Sandbox, volume: &str, script: &str) -> Command {
     command
 }
 
+fn host_allows_containers(sandbox: &Sandbox) -> Result<bool> {
+    let outcome = job::run(sandbox.outside("unshare").args(UNSHARE.split(' ')).arg("true"));
+    if let Err(error) = &outcome {
+        // Not `eprintln!`, which the test runner would swallow.
+        writeln!(io::stderr(), "\nno containers are tested: {error}")?;
+    }
+    Ok(outcome.is_ok())
+}
+
+#[test]
+fn a_command_is_supervised_where_its_session_has_no_leader() -> Result<()> {
+    let sandbox = Sandbox::new()?;
+    if host_allows_containers(&sandbox)? {
+        let line = format!("{UNSHARE} ./umlx5 run --fabric f --strict echo done");
+        assert_eq!(job::run(sandbox.outside("unshare").args(line.split(' ')))?.stdout, "done\n");
+    }
+    Ok(())
+}
+
 /// Each round is a send, a read and a write, whose bytes `rping` checks.
 #[test]
 fn containers_talk_through_the_fabric_alone() -> Result<()> {
     let sandbox = Sandbox::new()?;
-    if let Err(error) = job::run(sandbox.outside("unshare").args(UNSHARE.split(' ')).arg("true")) {
-        // Not `eprintln!`, which the test runner would swallow.
-        return Ok(writeln!(io::stderr(), "\nno containers are tested: {error}")?);
+    if !host_allows_containers(&sandbox)? {
+        return Ok(());
     }
     job::run(sandbox.outside("mkdir").arg("volume"))?;
     // Nothing shows from outside when the server listens, so the client tries until it does.
