@@ -164,7 +164,9 @@ functions! {
 /// The libraries, which stay loaded for good.
 pub(crate) fn get() -> Result<&'static Library, Error> {
     static LIBRARY: LazyLock<Result<Library, libloading::Error>> = LazyLock::new(load);
-    LIBRARY.as_ref().map_err(|error| Error::Library(error.to_string()))
+    // The loader's own words are in the source.
+    let reason = |error| std::error::Error::source(error).unwrap_or(error).to_string();
+    LIBRARY.as_ref().map_err(|error: &libloading::Error| Error::Library(reason(error)))
 }
 
 #[cfg(test)]

@@ -11,9 +11,9 @@ use super::{Finding, Grade};
 
 const VERBS: &str = "libibverbs.so.1";
 
-fn load(name: &str) -> Result<Library, libloading::Error> {
+fn load(name: &str) -> Result<Library> {
     // SAFETY: rdma-core's libraries do nothing when loaded but register with each other.
-    unsafe { Library::new(name) }
+    Ok(unsafe { Library::new(name) }?)
 }
 
 pub(super) fn libraries() -> Vec<Finding> {
@@ -33,8 +33,8 @@ pub(super) fn libraries() -> Vec<Finding> {
     let find = |(name, grade, remedy)| {
         // Never unloaded, as a provider cannot take its registration back.
         let loaded = load(name).map(std::mem::forget);
-        let outcome =
-            loaded.map(|()| format!("{name} is installed")).map_err(|error| error.to_string());
+        let outcome = loaded.map(|()| format!("{name} is installed"));
+        let outcome = outcome.map_err(|error| error.root_cause().to_string());
         Finding::of(outcome, grade, remedy)
     };
     wanted.into_iter().map(find).collect()
