@@ -1,9 +1,12 @@
-//! What the tasks and the integration tests share: building, confining and running programs.
+//! What the tasks and the integration tests share: building, packaging, confining and running programs.
 
 pub mod capture;
 pub mod cc;
 pub mod confine;
 pub mod job;
+pub mod manual;
+mod metadata;
+pub mod package;
 
 use std::path::Path;
 

@@ -1,4 +1,4 @@
-//! `cargo xtask`: the demo, the tests and the benchmark, each installing what it lacks.
+//! `cargo xtask`: the demo, the tests, the benchmark and the packages, each installing what it lacks.
 
 mod bench;
 mod conformance;
@@ -42,6 +42,8 @@ enum Task {
     Soak(soak::Options),
     /// Measure umlx5 beside its peers
     Bench(bench::Options),
+    /// Make a .deb and a tarball in target/package
+    Package,
 }
 
 fn main() -> ExitCode {
@@ -54,6 +56,7 @@ fn main() -> ExitCode {
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Soak(options) => soak::run(&options),
         Task::Bench(options) => bench::run(&options),
+        Task::Package => package(),
     };
     if let Err(error) = &result {
         eprintln!("xtask: {error:#}");
@@ -80,6 +83,16 @@ fn demo() -> Result<()> {
     let seconds = perftest::seconds_each("ib_write_bw", &client.stdout)?;
     let rate = f64::from(LENGTH) / seconds / 1e9;
     println!("RDMA writes between two processes moved {rate:.1} GB/s, with no card.");
+    Ok(())
+}
+
+fn package() -> Result<()> {
+    setup::install_packages(&["binutils"])?;
+    let (umlx5, folder) = (Umlx5::build()?, setup::target_folder().join("package"));
+    // The tarball comes first, for systems that have no dpkg.
+    for make in [xtask::package::tarball, xtask::package::deb] {
+        println!("{}", make(umlx5.executable(), &folder)?.display());
+    }
     Ok(())
 }
 

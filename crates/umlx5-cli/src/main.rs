@@ -16,6 +16,7 @@ mod fault;
 mod launch;
 mod library;
 mod os;
+mod reference;
 mod reporting;
 mod run;
 mod selftest;
@@ -52,6 +53,8 @@ enum Command {
     Selftest(selftest::Selftest),
     /// List the card models, and the capabilities that `run --cap` can override
     Cards,
+    Completions(reference::Completions),
+    Manual(reference::Manual),
 }
 
 fn dispatch() -> Result<(), Failure> {
@@ -71,5 +74,38 @@ fn dispatch() -> Result<(), Failure> {
         Command::Fault(fault) => Ok(fault.execute()?),
         Command::Selftest(selftest) => Ok(selftest.execute()?),
         Command::Cards => Ok(cards::list()?),
+        Command::Completions(completions) => Ok(completions.execute()?),
+        Command::Manual(manual) => Ok(manual.execute()?),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The words from `umlx5` up to the shell's next operator.
+    fn invocation(line: &str) -> Vec<String> {
+        let words = shlex::split(line).unwrap_or_else(|| panic!("bad quoting: {line}"));
+        let words = words.into_iter().skip_while(|word| word != "umlx5");
+        words.take_while(|word| !word.starts_with(['|', '&', '>', '<'])).collect()
+    }
+
+    /// It includes those that `tests/stock/manual.rs` cannot run.
+    #[test]
+    fn every_command_line_in_the_manual_parses() -> anyhow::Result<()> {
+        let mut parsed = 0;
+        for block in xtask::manual::blocks()? {
+            // To Cargo, `umlx5` is a package.
+            for line in block.commands().iter().filter(|line| !line.starts_with("cargo ")) {
+                let words = invocation(line);
+                if !words.is_empty() {
+                    let error = Cli::try_parse_from(words).err();
+                    assert!(error.is_none(), "{}: {line}\n{}", block.place(), error.unwrap());
+                    parsed += 1;
+                }
+            }
+        }
+        assert!(parsed > 30, "only {parsed} were found");
+        Ok(())
     }
 }

@@ -9,7 +9,8 @@ use xtask::job::{self, Job};
 
 use crate::sandbox::Sandbox;
 
-const UNSHARE: &str = "--map-root-user --pid --net --mount --ipc --uts --kill-child --mount-proc";
+pub(crate) const UNSHARE: &str =
+    "--map-root-user --pid --net --mount --ipc --uts --kill-child --mount-proc";
 
 /// Mounts the volume at a path of its own, `$0`, and hides all else that the two could meet in.
 const ENTER: &str = r#"set -e
@@ -28,7 +29,7 @@ fn container(sandbox: &Sandbox, volume: &str, script: &str) -> Command {
     command
 }
 
-fn host_allows_containers(sandbox: &Sandbox) -> Result<bool> {
+pub(crate) fn host_allows_containers(sandbox: &Sandbox) -> Result<bool> {
     let outcome = job::run(sandbox.outside("unshare").args(UNSHARE.split(' ')).arg("true"));
     if let Err(error) = &outcome {
         // Not `eprintln!`, which the test runner would swallow.

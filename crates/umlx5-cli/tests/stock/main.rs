@@ -6,7 +6,9 @@
 //! - `explanations`, `faults`, `status` and `verdicts` cover finding trouble and causing it, with the C
 //!   programs that `trouble` builds.
 //! - `guests` runs the programs in `programs/` under sanitizers, Valgrind and gdb.
+//! - `manual` runs the commands that the README and `docs/` show.
 //! - `middleware` runs UCX and Open MPI.
+//! - `packages` packs this build, and uses what it unpacks.
 //! - `programs` runs the distribution's RDMA programs.
 //! - `roce` runs programs and cases on two fabrics that only UDP joins.
 //! - `rust_api` connects the Rust API to one of them.
@@ -51,7 +53,9 @@ mod devices;
 mod explanations;
 mod faults;
 mod guests;
+mod manual;
 mod middleware;
+mod packages;
 mod programs;
 mod roce;
 mod run;
