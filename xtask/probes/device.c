@@ -32,7 +32,7 @@ CASE(idle_cpu)
 /* Keeps `window` requests in flight as perftest does, but gives each message a place of its own. */
 static void move_and_check(enum ibv_wr_opcode op, size_t window, bool dynamic)
 {
-    size_t length = wanted_length(), messages = length < 64 * KIB ? 1024 : 64 * MIB / length;
+    size_t length = wanted_length(), messages = length < 64 * KIB ? 1024 : 1 + 64 * MIB / length;
     if (getenv("MESSAGES"))
         messages = atoi(getenv("MESSAGES"));
     /* perftest's latency tests put small writes and sends inline. */

@@ -16,14 +16,16 @@ pub(crate) fn arguments(program: &str, length: u32, iterations: u32) -> Vec<Stri
 
 /// The mean time for one message.
 ///
-/// It comes from the message rate, since the bandwidth column counts MiB whichever unit it names.
+/// The bandwidth column counts MiB, whichever unit it names. The message rate has too few digits.
 pub(crate) fn seconds_each(program: &str, report: &str) -> Result<f64> {
-    const MILLIONS_PER_SECOND: usize = 4;
+    const MIB: f64 = 1_048_576.0;
+    const BYTES: usize = 0;
+    const MEAN_MIB_PER_SECOND: usize = 3;
     const MEAN_MICROSECONDS: usize = 5;
     let row = report.lines().skip_while(|line| !line.contains("#bytes")).nth(1);
     let column = |index| row?.split_whitespace().nth(index)?.parse::<f64>().ok();
     let seconds = if measures_bandwidth(program) {
-        column(MILLIONS_PER_SECOND).map(|rate| 1e-6 / rate)
+        column(BYTES).zip(column(MEAN_MIB_PER_SECOND)).map(|(bytes, rate)| bytes / rate / MIB)
     } else {
         column(MEAN_MICROSECONDS).map(|time| 1e-6 * time)
     };
@@ -36,8 +38,9 @@ mod tests {
 
     #[test]
     fn reports_are_read_by_their_kind() {
-        let bandwidth = "---\n #bytes #iterations peak average MsgRate\n 8 5 0.00 15.26\t2.0\n---";
-        assert_eq!(seconds_each("ib_write_bw", bandwidth).unwrap(), 0.5e-6);
+        let bandwidth =
+            "---\n #bytes #iterations peak average MsgRate\n 524288 5 0.00 4.00\t0.0\n---";
+        assert_eq!(seconds_each("ib_write_bw", bandwidth).unwrap(), 0.125);
         let latency = " #bytes #iterations min max typical avg\n 8 5 0.5 9.0 0.7 1.00 0.1 2 3";
         assert_eq!(seconds_each("ib_read_lat", latency).unwrap(), 1e-6);
     }

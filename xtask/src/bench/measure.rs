@@ -1,22 +1,26 @@
-//! Takes one figure from one contender. Every speed comes back as seconds for one operation.
+//! What can be measured, and its name in the table.
 
-use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::{env, fmt, fs};
+use std::fmt;
 
-use anyhow::{Context, Result};
-use xtask::{cc, confine, job};
+use super::srp_rows::Storage;
 
-use super::roce_rows::Guest;
-use super::srp_rows::{self, Storage};
-use crate::umlx5::Umlx5;
-use crate::{perftest, setup};
-
+/// What both ends must do without.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum ProcessVm {
-    Allowed,
+pub(super) enum Limit {
+    Free,
+    /// `process_vm_writev` and `process_vm_readv`.
     Denied,
+    OneCore,
+}
+
+impl Limit {
+    fn remark(self) -> Option<&'static str> {
+        match self {
+            Self::Free => None,
+            Self::Denied => Some(", denied"),
+            Self::OneCore => Some(", one core"),
+        }
+    }
 }
 
 /// How perftest sends and waits.
@@ -26,17 +30,19 @@ pub(super) enum Mode {
     Datagrams,
     Dynamic,
     Events,
+    BothWays,
     /// Between two fabrics.
     Roce,
 }
 
 impl Mode {
-    fn options(self) -> &'static str {
+    pub(super) fn options(self) -> &'static str {
         match self {
             Self::Plain | Self::Roce => "",
             Self::Datagrams => " -c UD",
             Self::Dynamic => " -c DC",
             Self::Events => " -e",
+            Self::BothWays => " -b",
         }
     }
 }
@@ -58,7 +64,7 @@ pub(super) enum Measure {
         mode: Mode,
         length: u32,
         iterations: u32,
-        process_vm: ProcessVm,
+        limit: Limit,
     },
     Ucx {
         test: &'static str,
@@ -76,6 +82,12 @@ pub(super) enum Measure {
     DeviceProbe {
         name: &'static str,
         length: Option<u32>,
+    },
+    /// A case in `probes/shapes.c`, with one of its variables set.
+    Shape {
+        name: &'static str,
+        length: u32,
+        setting: Option<(&'static str, u32)>,
     },
     /// A probe in `probes/api`.
     ApiProbe {
@@ -103,11 +115,9 @@ impl fmt::Display for Measure {
             }
             Self::InGuest { who: "rxe", program, .. } => (program, None, ", Soft-RoCE"),
             Self::InGuest { program, length, .. } => (program, Some(length), ", guest"),
-            Self::Perftest { program, mode, length, process_vm, .. } => (
-                program,
-                Some(length),
-                if process_vm == ProcessVm::Denied { ", denied" } else { mode.options() },
-            ),
+            Self::Perftest { program, mode, length, limit, .. } => {
+                (program, Some(length), limit.remark().unwrap_or(mode.options()))
+            }
             Self::Ucx { test, setup: UcxSetup::SharedMemory, .. } => (test, None, ", UCX sm"),
             Self::Ucx { test, setup: UcxSetup::TwoCopy, .. } => (test, None, ", UCX posix"),
             Self::Ucx { test, setup: UcxSetup::OwnBuffers, .. } => (test, None, ", UCX own"),
@@ -118,6 +128,7 @@ impl fmt::Display for Measure {
                 f.write_str("api ")?;
                 (name, Some(length), if threads == 1 { "" } else { ", 2T" })
             }
+            Self::Shape { name, length, .. } => (name, Some(length), ""),
             Self::Disk { storage, length } => (storage.name(), Some(length), ""),
             Self::HostProbe { name, under_umlx5: false, .. } => (name, None, ", bare"),
             Self::HostProbe { name, length, .. } | Self::DeviceProbe { name, length } => {
@@ -126,203 +137,13 @@ impl fmt::Display for Measure {
         };
         f.write_str(name)?;
         if let Some(length) = length {
-            let scale = length.ilog2() / 10;
-            write!(
-                f,
-                " {} {}",
-                length >> (10 * scale),
-                ["B", "KiB", "MiB", "GiB"][scale as usize]
-            )?;
+            let scale = length.trailing_zeros() / 10;
+            let unit = ["B", "KiB", "MiB", "GiB"][scale as usize];
+            write!(f, " {} {unit}", length >> (10 * scale))?;
+        }
+        if let Self::Shape { setting: Some((variable, value)), .. } = self {
+            write!(f, ", {} {value}", variable.to_lowercase().replace('_', " "))?;
         }
         f.write_str(remark)
     }
-}
-
-/// The programs that measures run.
-pub(super) struct Contenders {
-    umlx5: Umlx5,
-    /// Where UCX's programs are; empty to find them on the path.
-    ucx: PathBuf,
-    host_probes: PathBuf,
-    device_probes: PathBuf,
-    guest: Guest,
-}
-
-/// Where the server and the client are, with RoCEv2.
-const ADDRESSES: [&str; 2] = ["127.0.47.1", "127.0.47.2"];
-
-pub(crate) fn compile_device_probes(output: &Path) -> Result<()> {
-    let sources = xtask::workspace().join("xtask/probes");
-    cc::compile_connection_cases(
-        &["device.c", "connections.c", "keys.c"].map(|name| sources.join(name)),
-        output,
-    )
-}
-
-impl Contenders {
-    pub(super) fn prepare() -> Result<Self> {
-        let conda_ucx = setup::conda_prefix()?;
-        let debian_ucx = conda_ucx.is_none().then_some("ucx-utils");
-        setup::install_packages(
-            &[setup::TO_RUN, setup::TO_COMPILE, debian_ucx.as_slice()].concat(),
-        )?;
-
-        let sources = xtask::workspace().join("xtask/probes");
-        let built = setup::target_folder().join("probes");
-        fs::create_dir_all(&built)?;
-        let (host_probes, device_probes) = (built.join("host"), built.join("device"));
-        cc::compile(&[sources.join("host.c")], &host_probes)?;
-        compile_device_probes(&device_probes)?;
-        let api_probes = "build --release --package xtask --example api-probe";
-        setup::run_visibly(setup::cargo().args(api_probes.split(' ')))?;
-        let ucx = conda_ucx.map(|prefix| prefix.join("bin")).unwrap_or_default();
-        Ok(Self {
-            umlx5: Umlx5::build()?,
-            ucx,
-            host_probes,
-            device_probes,
-            guest: Guest::default(),
-        })
-    }
-
-    pub(super) fn ucx_version(&self) -> Result<String> {
-        let report = job::run(Command::new(self.ucx.join("ucx_info")).arg("-v"))?.stdout;
-        let version = report.lines().next().and_then(|line| line.split_whitespace().last());
-        version.map(String::from).context("ucx_info printed no version")
-    }
-
-    /// The seconds that a cache line takes to pass from one core to another, just now.
-    pub(super) fn crossing_time(&self) -> Result<f64> {
-        probe(Command::new(&self.host_probes), "crossing", None)
-    }
-
-    pub(super) fn take(&self, measure: &Measure) -> Result<f64> {
-        match *measure {
-            Measure::Perftest { program, mode, length, iterations, process_vm } => {
-                let [server, client] = ADDRESSES.map(|address| {
-                    let mut command = self.confined(program.as_ref(), mode, address, process_vm);
-                    command.args(perftest::arguments(program, length, iterations));
-                    command.args(mode.options().split_whitespace());
-                    command
-                });
-                let [_, client] = job::run_pair(server, client)?;
-                perftest::seconds_each(program, &client.stdout)
-            }
-            Measure::Ucx { test, length, iterations, setup } => {
-                let warm_up = iterations / 10;
-                let arguments = format!("-t {test} -s {length} -n {iterations} -w {warm_up} -f -v");
-                let mut client = self.ucx_perftest(setup);
-                client.args(arguments.split(' '));
-                let [_, client] = job::run_pair(self.ucx_perftest(setup), client)?;
-                ucx_seconds_each(&client.stdout).with_context(|| format!("no result in {client}"))
-            }
-            Measure::HostProbe { name, length, under_umlx5: false } => {
-                probe(Command::new(&self.host_probes), name, length)
-            }
-            Measure::HostProbe { name, length, under_umlx5: true } => {
-                probe(self.umlx5.command(&self.host_probes), name, length)
-            }
-            Measure::DeviceProbe { name, length } => {
-                probe(self.umlx5.command(&self.device_probes), name, length)
-            }
-            Measure::ApiProbe { name, length, threads } => {
-                let mut command = api_probe(&self.umlx5);
-                command.env("THREADS", threads.to_string());
-                probe(command, name, Some(length))
-            }
-            Measure::InGuest { who, program, .. } => self.guest.take(&self.umlx5, who, program),
-            Measure::Disk { storage, length } => srp_rows::take(&self.umlx5, storage, length),
-        }
-    }
-
-    /// perftest never looks at what it moved, so this makes a transfer of the same shape that does.
-    pub(super) fn verify(&self, measure: &Measure) -> Result<()> {
-        if let Measure::Perftest { program, mode, length, process_vm, .. } = *measure {
-            let kind = match mode {
-                Mode::Datagrams => "_ud",
-                Mode::Dynamic => "_dc",
-                _ => "",
-            };
-            let mut command = self.confined(&self.device_probes, mode, ADDRESSES[0], process_vm);
-            if matches!(mode, Mode::Roce) {
-                let peer = self.umlx5.on_ethernet(ADDRESSES[1]);
-                let words: Vec<_> =
-                    [peer.get_program()].into_iter().chain(peer.get_args()).collect();
-                command.env("PEER_WRAPPER", words.join(OsStr::new(" ")));
-            }
-            job::run(
-                command.arg(format!("like_{program}{kind}")).env("LENGTH", length.to_string()),
-            )?;
-        }
-        Ok(())
-    }
-
-    fn confined(
-        &self,
-        program: &Path,
-        mode: Mode,
-        address: &str,
-        process_vm: ProcessVm,
-    ) -> Command {
-        let mut command = self.umlx5.command(program);
-        if matches!(mode, Mode::Roce) {
-            command = self.umlx5.on_ethernet(address);
-            command.arg(program);
-        }
-        if process_vm == ProcessVm::Denied {
-            confine::deny_process_vm(&mut command);
-        }
-        command
-    }
-
-    fn ucx_perftest(&self, setup: UcxSetup) -> Command {
-        let program = self.ucx.join("ucx_perftest");
-        let mut command = match setup {
-            UcxSetup::RcVerbs | UcxSetup::RcMlx5 => self.umlx5.command(program),
-            _ => Command::new(program),
-        };
-        for (name, _) in env::vars_os() {
-            if name.as_encoded_bytes().starts_with(b"UCX_") {
-                command.env_remove(name);
-            }
-        }
-        let transports = match setup {
-            UcxSetup::SharedMemory => "sm,self",
-            // Given all of `sm`, UCX 1.22 copies by system call even between its own buffers.
-            UcxSetup::TwoCopy | UcxSetup::OwnBuffers => "posix,self",
-            UcxSetup::Tcp => "tcp",
-            // UCX sets connections up over datagrams.
-            UcxSetup::RcVerbs => "rc_verbs,ud_verbs:aux",
-            UcxSetup::RcMlx5 => "rc_mlx5,ud_verbs:aux",
-        };
-        if setup == UcxSetup::Tcp {
-            command.env("UCX_NET_DEVICES", "lo");
-        }
-        command.env("UCX_TLS", transports);
-        if setup != UcxSetup::OwnBuffers {
-            command.env("UCX_ALLOC_PRIO", "heap");
-        }
-        command
-    }
-}
-
-/// The program of the probes in `probes/api`, on the fabric of `umlx5`.
-pub(super) fn api_probe(umlx5: &Umlx5) -> Command {
-    let mut command = Command::new(setup::target_folder().join("release/examples/api-probe"));
-    command.env("UMLX5_FABRIC", umlx5.fabric());
-    command
-}
-
-/// A probe's figure is the first line that it prints.
-pub(super) fn probe(mut command: Command, name: &str, length: Option<u32>) -> Result<f64> {
-    command.arg(name).envs(length.map(|length| ("LENGTH", length.to_string())));
-    let outcome = job::run(&mut command)?;
-    let figure = outcome.stdout.lines().next().and_then(|line| line.parse().ok());
-    figure.with_context(|| format!("no result in {outcome}"))
-}
-
-/// From the overall message rate, which ends each line. A latency test counts one way as a message.
-fn ucx_seconds_each(report: &str) -> Option<f64> {
-    let rate: f64 = report.lines().rev().find_map(|line| line.rsplit(',').next()?.parse().ok())?;
-    Some(rate.recip()).filter(|seconds| seconds.is_normal())
 }

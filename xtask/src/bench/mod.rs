@@ -1,20 +1,24 @@
 //! `cargo xtask bench`: our figures beside the peers', taken in turns in one run.
 
 mod api_rows;
+mod contenders;
 mod measure;
 mod offload_rows;
+mod plot;
 mod report;
 mod roce_rows;
 mod rows;
+mod shape_rows;
 mod srp_rows;
 mod verbs_rows;
 
 use std::num::NonZeroU32;
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-use self::measure::Contenders;
-pub(crate) use self::measure::compile_device_probes;
+use self::contenders::Contenders;
+pub(crate) use self::contenders::compile_device_probes;
 use self::report::Runs;
 use self::rows::Row;
 
@@ -25,10 +29,17 @@ pub(crate) struct Options {
     /// How many times to run each contender
     #[arg(long, value_name = "N", default_value = "5")]
     runs: NonZeroU32,
+    /// Instead of the table, draw bandwidth and latency against size in this SVG file
+    #[arg(long, value_name = "FILE", conflicts_with = "filter")]
+    plot: Option<PathBuf>,
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
+    if let Some(file) = &options.plot {
+        return plot::draw(&Contenders::prepare()?, options.runs.get(), file);
+    }
     let mut rows = rows::all();
+    rows.extend(shape_rows::all());
     rows.extend(verbs_rows::all());
     rows.extend(offload_rows::all());
     rows.extend(api_rows::all());

@@ -57,7 +57,7 @@ fn sorted(figures: impl IntoIterator<Item = f64>) -> Vec<f64> {
     figures
 }
 
-fn median(figures: impl IntoIterator<Item = f64>) -> Option<f64> {
+pub(super) fn median(figures: impl IntoIterator<Item = f64>) -> Option<f64> {
     let figures = sorted(figures);
     let upper = figures.get(figures.len() / 2)?;
     Some(upper.midpoint(figures[(figures.len() - 1) / 2]))
@@ -88,7 +88,7 @@ impl Runs {
 
 fn columns([work, ours, against, theirs, ratio, target, verdict, crossing]: [&str; 8]) -> String {
     format!(
-        "{work:<30} {ours:>10}  {against:<24} {theirs:>10} {ratio:>14}  {target:<11} {verdict:<7} \
+        "{work:<32} {ours:>10}  {against:<25} {theirs:>10} {ratio:>14}  {target:<11} {verdict:<7} \
          {crossing}"
     )
 }
@@ -133,7 +133,9 @@ UCX sm         UCX_TLS=sm,self on ordinary malloc memory (UCX_ALLOC_PRIO=heap)
 UCX posix      UCX_TLS=posix,self, its two-copy path, on malloc memory too
 UCX own        UCX_TLS=posix,self on buffers that UCX maps into both processes: one memcpy
 UCX tcp        on loopback; rc_verbs and rc_mlx5 are UCX on our device, with no other way allowed
--c UD, -e      perftest's datagram queue pairs; its sleeping on completion events
+-c, -e, -b     perftest's kind of queue pair; its sleeping on events; its traffic both ways, summed
+writes, ...    64 requests in flight, in the shape that xtask/probes/shapes.c describes
+*_writes       through an indirect key of 16 pieces, or signature keys that add and check a field
 socket_wake    one way between two processes that sleep on a Unix socket
 *_connect      from nothing to connected and back; rdma_connect includes making its queue pairs
 ibv_reg_mr     with ibv_dereg_mr, against mlock with munlock, on resident 4 KiB pages

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::measure::{Measure, Mode, ProcessVm, UcxSetup};
+use super::measure::{Limit, Measure, Mode, UcxSetup};
 use super::report::{Target, Unit};
 use super::rows::{KIB, MIB, Row, host, versus};
 use crate::interop::{Rig, script};
@@ -34,7 +34,7 @@ pub(super) fn all() -> Vec<Row> {
         mode: Mode::Roce,
         length,
         iterations,
-        process_vm: ProcessVm::Allowed,
+        limit: Limit::Free,
     };
     let tcp =
         |test, length, iterations| Measure::Ucx { test, length, iterations, setup: UcxSetup::Tcp };

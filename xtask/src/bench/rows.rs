@@ -1,6 +1,6 @@
 //! What the benchmark measures. A new comparison is one more row here.
 
-use super::measure::{Measure, Mode, ProcessVm, UcxSetup};
+use super::measure::{Limit, Measure, Mode, UcxSetup};
 use super::report::{Target, Unit};
 
 pub(super) const KIB: u32 = 1 << 10;
@@ -19,8 +19,12 @@ const STREAMS: [(&str, &str); 3] =
     [("ib_write_bw", "ucp_put_bw"), ("ib_read_bw", "ucp_get"), ("ib_send_bw", "tag_bw")];
 
 /// Enough messages for a few tenths of a second.
-fn iterations(length: u32) -> u32 {
-    (3 * GIB / length).min(1_000_000)
+pub(super) fn iterations(length: u32) -> u32 {
+    (3 * GIB / length).clamp(5, 1_000_000)
+}
+
+pub(super) fn stream_unit(length: u32) -> Unit {
+    if length < KIB { Unit::MessageRate } else { Unit::Bandwidth { length } }
 }
 
 pub(super) fn versus(ours: Measure, peer: Measure, unit: Unit, target: Target) -> Row {
@@ -30,14 +34,13 @@ pub(super) fn versus(ours: Measure, peer: Measure, unit: Unit, target: Target) -
 fn bandwidth(
     (program, test): (&'static str, &'static str),
     length: u32,
-    process_vm: ProcessVm,
+    limit: Limit,
     setup: UcxSetup,
     target: Target,
 ) -> Row {
     let iterations = iterations(length);
-    let unit = if length < KIB { Unit::MessageRate } else { Unit::Bandwidth { length } };
-    let ours = Measure::Perftest { program, mode: Mode::Plain, length, iterations, process_vm };
-    versus(ours, Measure::Ucx { test, length, iterations, setup }, unit, target)
+    let ours = Measure::Perftest { program, mode: Mode::Plain, length, iterations, limit };
+    versus(ours, Measure::Ucx { test, length, iterations, setup }, stream_unit(length), target)
 }
 
 fn latency(program: &'static str, peer: Measure, most: f64) -> Row {
@@ -46,7 +49,7 @@ fn latency(program: &'static str, peer: Measure, most: f64) -> Row {
         mode: Mode::Plain,
         length: 8,
         iterations: 50_000,
-        process_vm: ProcessVm::Allowed,
+        limit: Limit::Free,
     };
     versus(ours, peer, Unit::Time, Target::TimeAtMost(most))
 }
@@ -64,24 +67,24 @@ pub(super) fn footprint(ours: Measure, unit: Unit, limit: f64) -> Row {
 }
 
 pub(super) fn all() -> Vec<Row> {
-    use ProcessVm::{Allowed, Denied};
+    use Limit::{Denied, Free};
     use Target::{Faster, Reported, TimeAtMost};
     use UcxSetup::{OwnBuffers, SharedMemory, TwoCopy};
 
     let mut rows = Vec::new();
-    for (length, process_vm, setup, factor) in [
-        (MIB, Allowed, SharedMemory, 2.0),
-        (64 * KIB, Allowed, SharedMemory, 1.5),
-        (MIB, Allowed, TwoCopy, 1.0),
+    for (length, limit, setup, factor) in [
+        (MIB, Free, SharedMemory, 2.0),
+        (64 * KIB, Free, SharedMemory, 1.5),
+        (MIB, Free, TwoCopy, 1.0),
         (MIB, Denied, TwoCopy, 1.0),
     ] {
-        rows.extend(STREAMS.map(|pair| bandwidth(pair, length, process_vm, setup, Faster(factor))));
+        rows.extend(STREAMS.map(|pair| bandwidth(pair, length, limit, setup, Faster(factor))));
     }
     let tag_lat =
         Measure::Ucx { test: "tag_lat", length: 8, iterations: 200_000, setup: SharedMemory };
     rows.extend([
-        bandwidth(STREAMS[0], MIB, Allowed, OwnBuffers, Reported),
-        bandwidth(("ib_write_bw", "tag_bw"), 8, Allowed, SharedMemory, Faster(0.5)),
+        bandwidth(STREAMS[0], MIB, Free, OwnBuffers, Reported),
+        bandwidth(("ib_write_bw", "tag_bw"), 8, Free, SharedMemory, Faster(0.5)),
         latency("ib_send_lat", tag_lat, 2.5),
         latency("ib_write_lat", host("process_vm_writev", None), 1.3),
         latency("ib_read_lat", host("process_vm_writev", None), 1.3),

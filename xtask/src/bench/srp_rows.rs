@@ -13,7 +13,8 @@ use anyhow::{Context, Result};
 use tempfile::TempDir;
 use xtask::job::{self, Job};
 
-use super::measure::{Measure, api_probe, probe};
+use super::contenders::{api_probe, probe};
+use super::measure::Measure;
 use super::report::{Target, Unit};
 use super::rows::{KIB, MIB, Row, footprint, versus};
 use crate::setup;

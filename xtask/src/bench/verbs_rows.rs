@@ -1,11 +1,11 @@
 //! The rows for datagrams, atomics, waiting for events, setting up connections, and UCX on our device.
 
-use super::measure::{Measure, Mode, ProcessVm, UcxSetup};
+use super::measure::{Limit, Measure, Mode, UcxSetup};
 use super::report::{Target, Unit};
 use super::rows::{KIB, Row, versus};
 
 pub(super) fn perftest(program: &'static str, mode: Mode, length: u32, iterations: u32) -> Measure {
-    Measure::Perftest { program, mode, length, iterations, process_vm: ProcessVm::Allowed }
+    Measure::Perftest { program, mode, length, iterations, limit: Limit::Free }
 }
 
 fn probe(name: &'static str) -> Measure {
