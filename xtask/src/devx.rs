@@ -22,7 +22,7 @@ const LEFT_OUT: [&str; 8] = [
 pub(crate) fn test_rust_api() -> Result<()> {
     setup::install_packages(setup::TO_RUN)?;
     let umlx5 = Umlx5::build_for_tests()?;
-    let run = umlx5.subcommand(&["run", "--quiet"]);
+    let run = umlx5.subcommand(&["run", "--quiet", "--strict"]);
     let words = [run.get_program()].into_iter().chain(run.get_args()).chain(["--".as_ref()]);
     let runner = serde_json::to_string(&Vec::from_iter(words.map(|word| word.to_string_lossy())))?;
     let mut cargo = setup::cargo();

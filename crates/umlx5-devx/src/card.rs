@@ -92,7 +92,7 @@ impl Hca for Card {
         }
     }
 
-    fn unpin(&self, pinned: Pinned) {
+    fn unpin(&self, pinned: Pinned, _: usize) {
         let Pinned::Handle(key) = pinned else { return };
         let Some(region) = lock(&self.pins).remove(&key) else { return };
         // SAFETY: it is live. If this fails, the pages stay pinned until the device is closed.

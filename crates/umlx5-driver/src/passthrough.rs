@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use crate::{Device, Error, Listener, Subject, Subscription};
+use crate::{Device, Error, Listener, Pin, Subject, Subscription};
 
 impl Device {
     /// Runs a command as it stands.
@@ -14,6 +14,12 @@ impl Device {
         // SAFETY: passed on to the caller.
         let mut execute = || unsafe { self.firmware.execute(input, output) };
         if makes_key { self.cache.making_room(execute) } else { execute() }
+    }
+
+    /// Pins memory that mailboxes are to name. It counts as a registration.
+    pub fn pin_user_memory(&self, address: usize, length: usize) -> Result<Pin, Error> {
+        self.admit_registration()?;
+        Pin::unaccounted(&self.firmware.hca, umlx5_hw::Pdn(0), address, length, true)
     }
 
     /// Hands `listener` the events of an object that was made through [`Self::pass`].

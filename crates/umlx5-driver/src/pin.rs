@@ -93,7 +93,7 @@ impl Extent {
 
 impl Drop for Pin {
     fn drop(&mut self) {
-        self.hca.unpin(self.whole.pinned);
+        self.hca.unpin(self.whole.pinned, self.whole.length);
         if let Some(account) = &self.account {
             account.fetch_sub(self.pages(), Ordering::Relaxed);
         }

@@ -28,12 +28,12 @@ pub trait Hca: Send + Sync {
     /// name their memory by process address, and an unprivileged card pins that by itself.
     fn pin(&self, range: Range<usize>, writable: bool, pd: Pdn) -> Result<Pinned, PinError>;
 
-    /// Undoes a [`Hca::pin`]. No key or queue may still use the memory.
-    fn unpin(&self, pinned: Pinned);
+    /// Undoes a [`Hca::pin`] of `length` bytes. No key or queue may still use the memory.
+    fn unpin(&self, pinned: Pinned, length: usize);
 
     /// Checks that `range` could be pinned, for memory that is paged on demand and so is not.
     fn probe(&self, range: Range<usize>, writable: bool, pd: Pdn) -> Result<(), PinError> {
-        self.pin(range, writable, pd).map(|pinned| self.unpin(pinned))
+        self.pin(range.clone(), writable, pd).map(|pinned| self.unpin(pinned, range.len()))
     }
 
     /// Says that the send doorbell record of `qpn` has advanced.

@@ -48,6 +48,9 @@ layout! {
     /// An event, as an event channel hands it over.
     Eqe[64] = "" {
         kind: EventType = 8, 8;
+        /// Only for [`EventType::PORT_CHANGE`], as is `port`.
+        sub_type: u8 = 24, 8;
+        port: u8 = 320, 4;
         /// Only for [`EventType::CQ_ERROR`], as is `cq_syndrome`.
         failed_cq: u32 = 264, 24;
         cq_syndrome: u8 = 344, 8;

@@ -235,6 +235,17 @@ impl Card {
         self.shared.run(|engine| engine.inject(plan, Instant::now()));
     }
 
+    /// Sleeps in steps, so that the fault can be ended meanwhile.
+    #[cold]
+    fn be_slow(&self) {
+        const STEP: Duration = Duration::from_millis(20);
+        let time = || Duration::from_nanos(self.firmware_time.load(Ordering::Relaxed));
+        let start = Instant::now();
+        while let Some(left) = time().checked_sub(start.elapsed()) {
+            std::thread::sleep(left.min(STEP));
+        }
+    }
+
     /// Records packets in `file` from now on, after [`crate::start_capture`].
     pub fn record_in(&self, file: &Path) -> std::io::Result<()> {
         let capture = Capture::open(file)?;
@@ -269,8 +280,8 @@ impl Card {
 impl Hca for Card {
     unsafe fn execute(&self, input: &[u8], output: &mut [u8]) -> Result<(), CommandError> {
         output.fill(0);
-        if let nanoseconds @ 1.. = self.firmware_time.load(Ordering::Relaxed) {
-            std::thread::sleep(Duration::from_nanos(nanoseconds));
+        if self.firmware_time.load(Ordering::Relaxed) != 0 {
+            self.be_slow();
         }
         while self.shared.run(|engine| engine.would_strand_datagrams(input)) {
             std::thread::sleep(PARTING_NAP);
@@ -294,9 +305,9 @@ impl Hca for Card {
         Ok(Pinned::Address(range.start))
     }
 
-    fn unpin(&self, pinned: Pinned) {
+    fn unpin(&self, pinned: Pinned, length: usize) {
         if let (true, Pinned::Address(start)) = (self.memlock.is_used(), pinned) {
-            self.memlock.refund(start);
+            self.memlock.refund(start..start + length);
         }
     }
 

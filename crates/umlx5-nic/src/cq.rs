@@ -297,7 +297,6 @@ impl Reports {
         self.cqs[slot.0].read_consumer() == 0
     }
 
-    /// Takes a request for an event that software announces.
     /// How many entries a CQ has.
     pub(crate) fn size(&self, number: Cqn) -> Option<u32> {
         self.find(number).map(|slot| self.cqs[slot.0].size)
@@ -314,6 +313,7 @@ impl Reports {
         cq.read_consumer() < cq.produced.wrapping_sub(mark)
     }
 
+    /// Takes a request for an event that software announces.
     pub(crate) fn arm(&mut self, number: Cqn, solicited_only: bool) {
         let Some(slot) = self.find(number) else { return };
         let cq = &self.cqs[slot.0];

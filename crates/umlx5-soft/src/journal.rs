@@ -5,6 +5,7 @@
 
 use std::env;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -81,14 +82,15 @@ impl Reporting {
                 program: crate::control::program(),
                 device: card.member().device(),
                 origins: self.backtraces.then(Origins::default),
-                throttle: Mutex::default(),
+                throttles: Default::default(),
+                log_has_failed: AtomicBool::new(false),
                 reporting: self,
             }));
         }
     }
 
     fn count(&self, tally: Tally) {
-        self.tally.iter().for_each(|path| append(path, OFlags::empty(), &[tally as u8]));
+        self.tally.iter().for_each(|path| _ = append(path, OFlags::empty(), &[tally as u8]));
     }
 }
 
@@ -97,7 +99,9 @@ struct Journal {
     program: String,
     device: u8,
     origins: Option<Origins>,
-    throttle: Mutex<Throttle>,
+    /// One for what fails, and one for the rest, which a flood of failures must not hide.
+    throttles: [Mutex<Throttle>; 2],
+    log_has_failed: AtomicBool,
 }
 
 impl Witness for Journal {
@@ -126,11 +130,17 @@ impl Witness for Journal {
                 "registered": origin.registered.as_deref(),
                 "released": origin.released.as_deref(),
             });
-            append(log, OFlags::CREATE, format!("{entry}\n").as_bytes());
+            if let Err(error) = append(log, OFlags::CREATE, format!("{entry}\n").as_bytes())
+                && !self.log_has_failed.swap(true, Ordering::Relaxed)
+            {
+                say(&format!("umlx5: cannot log to {log:?}: {}\n", error.kind()));
+            }
         }
 
         let Some(label) = label.filter(|_| self.reporting.explains) else { return };
-        let mut throttle = self.throttle.lock().unwrap_or_else(PoisonError::into_inner);
+        let throttle =
+            &self.throttles[usize::from(matches!(remark.topic, Topic::Bug | Topic::Leak))];
+        let mut throttle = throttle.lock().unwrap_or_else(PoisonError::into_inner);
         let Some(note) = throttle.admit(Instant::now()) else { return };
         let name = format!("umlx5: {}[{pid}]: ", self.program.escape_debug());
         let mut text = format!("{name}{label}{}\n", remark.text);
@@ -154,10 +164,10 @@ impl Witness for Journal {
 }
 
 /// One write, so that many processes can share the file.
-fn append(path: &Path, more: OFlags, bytes: &[u8]) {
+fn append(path: &Path, more: OFlags, bytes: &[u8]) -> rustix::io::Result<usize> {
     let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CLOEXEC | OFlags::NONBLOCK | more;
     let file = rustix::fs::open(path, flags, Mode::from_raw_mode(0o666));
-    let _ = file.and_then(|file| rustix::io::write(file, bytes));
+    rustix::io::write(file?, bytes)
 }
 
 /// Asks first, since a pipe with no reader would end the program by `SIGPIPE`.

@@ -1,6 +1,7 @@
 //! Telling the user what an errno cannot: why a command was refused, and what was never destroyed.
 
 use umlx5_hw::Qpn;
+use umlx5_hw::command::Command;
 use umlx5_nic::{Remark, Topic};
 
 use crate::abi::mlx5;
@@ -10,6 +11,10 @@ use crate::call::Call;
 use crate::context::{Context, Objects};
 use crate::errno::Failure;
 use crate::process::{self, Open};
+
+/// Libraries make other calls just to find out what the card has. These are made in earnest.
+const NEVER_PROBES: [&str; 5] =
+    ["ibv_create_qp", "ibv_modify_qp", "ibv_create_cq", "ibv_create_srq", "ibv_reg_mr"];
 
 /// The library call that sends a classic command.
 fn classic_name(number: u32) -> &'static str {
@@ -58,16 +63,37 @@ fn native_name(call: &Call<'_>) -> &'static str {
         (object::MR, method::QUERY_MR) => "ibv_import_mr",
         (object::DM, method::DM_ALLOC) => "ibv_alloc_dm",
         (object::DM, method::DM_FREE) => "ibv_free_dm",
+        (mlx5::object::DEVX_UMEM, mlx5::method::DEVX_UMEM_REG) => "mlx5dv_devx_umem_reg",
+        (mlx5::object::DEVX_UMEM, _) => "mlx5dv_devx_umem_dereg",
+        (mlx5::object::DEVX_OBJ, mlx5::method::DEVX_OBJ_DESTROY) => "mlx5dv_devx_obj_destroy",
+        (mlx5::object::DEVX, mlx5::method::DEVX_SUBSCRIBE_EVENT) => {
+            "mlx5dv_devx_subscribe_devx_event"
+        }
         (mlx5::object::DEVX.., _) => "an mlx5dv call",
         _ => "a verbs method",
     }
+}
+
+fn devx_command(call: &Call<'_>) -> Option<Command> {
+    use mlx5::{attribute, method, object};
+    let mailbox = match (call.object, call.method) {
+        (object::DEVX, method::DEVX_OTHER) => attribute::DEVX_OTHER_CMD_IN,
+        (object::DEVX_OBJ, method::DEVX_OBJ_CREATE) => attribute::DEVX_OBJ_CREATE_CMD_IN,
+        (object::DEVX_OBJ, method::DEVX_OBJ_MODIFY) => attribute::DEVX_OBJ_MODIFY_CMD_IN,
+        (object::DEVX_OBJ, method::DEVX_OBJ_QUERY) => attribute::DEVX_OBJ_QUERY_CMD_IN,
+        _ => return None,
+    };
+    call.bytes(mailbox).first_chunk().map(|code| Command(u16::from_be_bytes(*code)))
 }
 
 /// What `call` asked for.
 fn request(call: &Call<'_>) -> String {
     let tunnelled = (call.object, call.method) == (object::DEVICE, method::INVOKE_WRITE);
     let Some(number) = call.input::<u32>(WRITE_CMD).ok().filter(|_| tunnelled) else {
-        return native_name(call).to_owned();
+        return devx_command(call).map_or_else(
+            || native_name(call).to_owned(),
+            |name| format!("the DEVX command {name:?}"),
+        );
     };
     let arguments = match number {
         command::REG_MR => call.input(CORE_IN).map(|region: uverbs::RegisterRegion| {
@@ -85,15 +111,18 @@ fn request(call: &Call<'_>) -> String {
 pub(crate) fn refusal(call: &Call<'_>, failure: &Failure) {
     use rustix::io::Errno;
     let Some(Open::Device(context)) = process::find(call.fd) else { return };
+    let request = request(call);
     let topic = match failure.errno() {
         // The library asks again in an older way.
         Errno::PROTONOSUPPORT => return,
-        Errno::OPNOTSUPP => Topic::Unsupported,
+        Errno::OPNOTSUPP if !NEVER_PROBES.iter().any(|name| request.starts_with(name)) => {
+            Topic::Unsupported
+        }
         _ => Topic::Refusal,
     };
     let error = std::io::Error::from(failure.errno()).to_string();
     let error = error.split(" (os error").next().unwrap_or_default();
-    let text = format!("{} failed with \"{error}\": {failure}", request(call));
+    let text = format!("{request} failed with \"{error}\": {failure}");
     context.card.remark(&Remark::new(topic, text));
 }
 
@@ -108,6 +137,7 @@ pub(crate) fn leaks(context: &Context, objects: &Objects, when: &str) {
         (objects.regions.len(), "memory region"),
         (objects.indirect_keys.len(), "window or indirect key"),
         (objects.device_memory.len(), "device memory block"),
+        (objects.devx.len(), "DEVX object"),
     ];
     let left = counts.into_iter().filter(|(count, _)| *count != 0);
     let left: Vec<_> = left

@@ -79,7 +79,7 @@ impl Hca for Wrapper {
         Ok(Pinned::Handle(Mkey::new(self.call(request.as_bytes()), 0)))
     }
 
-    fn unpin(&self, pinned: Pinned) {
+    fn unpin(&self, pinned: Pinned, _: usize) {
         if let Pinned::Handle(key) = pinned {
             let request = ObjectIn::new().with_command(Command::DESTROY_MKEY);
             self.call(request.with_number(key.index()).as_bytes());

@@ -286,6 +286,16 @@ cases! {
 }
 
 #[test]
+fn unmapping_devx_queues_is_a_hidden_bug() -> Result<()> {
+    let sandbox = Sandbox::new()?;
+    let mut command = sandbox.command(sandbox.import(&PROGRAM)?);
+    let outcome = job::run(command.arg("devx_survives_the_unmapping_of_its_queues"))?;
+    let mut bugs = outcome.stderr.lines().filter(|line| line.contains("]: bug: queue pair"));
+    ensure!(bugs.any(|line| line.contains("were unmapped with its queues in them")), "{outcome}");
+    Ok(())
+}
+
+#[test]
 fn every_case_has_a_test() -> Result<()> {
     let listing = job::run(Command::new(&*PROGRAM).arg("--list"))?.stdout;
     let mut written: Vec<_> = listing.lines().collect();

@@ -115,6 +115,10 @@ fn a_flood_is_limited_on_standard_error_and_whole_in_the_log() -> Result<()> {
         ["refusal", "trouble", "mlx5_0"]
     );
     assert!(outcome.stderr.contains(log[0]["message"].as_str().context("it has a message")?));
+    let full = job::run(&mut case(&sandbox, "-q --log-json /dev/full", "fifty_refusals")?)?;
+    assert_eq!(full.stderr, "umlx5: cannot log to \"/dev/full\": no storage space\n");
+    let late = job::run(&mut case(&sandbox, "", "memory_was_replaced_after_a_flood")?)?;
+    assert!(late.stderr.contains("]: bug: "), "{late}");
     assert_refused(
         &mut sandbox.umlx5("run --fabric f --log-json no/log true"),
         125,

@@ -25,6 +25,9 @@ under_faults! {
     commands_take_20_ms in [normal]: "slow-firmware=20ms";
     third_request_fails in [normal, no_process_vm]: "fail-request=3";
     sixteen_pages_can_be_locked in [normal]: "memlock";
+    locked_pages_are_given_back in [normal]: "memlock=64K";
+    what_is_held_back_goes_on in [normal]: "none";
+    devx_hears_of_the_port in [normal]: "none";
     connection_carries_everything in [normal, no_process_vm]: "drop=10% --fault delay=100us";
     writes_take_20_ms in [normal]: "delay=20ms";
     port_goes_down_and_comes_up in [normal, no_process_vm, second_rdma_core]: "none";

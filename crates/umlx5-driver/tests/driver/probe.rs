@@ -282,7 +282,7 @@ impl Hca for Probe {
         Ok(Pinned::Handle(Mkey::new(self.call(request.as_bytes()).unwrap(), 0)))
     }
 
-    fn unpin(&self, pinned: Pinned) {
+    fn unpin(&self, pinned: Pinned, _: usize) {
         self.take(&Step::Unpin);
         self.state().live.pins -= 1;
         if let Pinned::Handle(key) = pinned {

@@ -30,6 +30,10 @@ impl Engine {
             return Err(Refusal::State(old.state()));
         }
         unless(!Optional::all().contains(request.optional()), "changing these optional fields")?;
+        let owners =
+            |context: QpContext| [context.pd().0, context.send_cq().0, context.receive_cq().0];
+        let mut owners = owners(request.context()).into_iter().zip(owners(old));
+        unless(owners.any(|(new, old)| new != 0 && new != old), "changing the domain or a CQ")?;
         let draining = request.command() == Command::RTS2SQD_QP;
         let context =
             changed(old, request).with_state(if draining { QpState::DRAINING } else { state });

@@ -14,6 +14,7 @@ use umlx5_hw::{Dma, PAGE_SHIFT, PAGE_SIZE, Qpn};
 use super::queues::{record, ring};
 use super::{Refusal, next_free, one_more, parse, unless};
 use crate::engine::Engine;
+use crate::{Remark, Topic};
 
 /// Rings start at a multiple of this.
 const RING_ALIGN: usize = 64;
@@ -153,6 +154,19 @@ impl Engine {
         tenants.try_for_each(|tenant| self.user.check_mapped(tenant))
     }
 
+    fn report_lost_queues(&self, qpn: Qpn, range: &Range<usize>) {
+        let is_working = self.qps.get(qpn.0).is_some_and(|qp| qp.can_receive());
+        if let Some(witness) = self.core.witness.as_ref().filter(|_| is_working) {
+            let text = format!(
+                "queue pair {qpn}: {} bytes at {:#x} were unmapped with its queues in them, so it \
+                 has been reset; a real card would go on using the old pages",
+                range.len(),
+                range.start
+            );
+            witness.remark(&Remark { queue_pair: Some(qpn), ..Remark::new(Topic::Bug, text) });
+        }
+    }
+
     /// A real card would go on in pages that nobody sees. This one resets the queue pairs that use them.
     pub(crate) fn user_memory_unmapping(&mut self, range: &Range<usize>) {
         let mut is_hit = false;
@@ -173,6 +187,7 @@ impl Engine {
         }
         let all = self.qps.values().map(|qp| qp.number);
         for qpn in all.filter(|&qpn| self.check_queues_mapped(qpn).is_err()).collect::<Vec<_>>() {
+            self.report_lost_queues(qpn, range);
             self.halt(qpn, QpState::RESET);
             // They would complete their receives there.
             drop(self.neighbours.take_stand_ins(qpn));

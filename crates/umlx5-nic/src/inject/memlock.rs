@@ -25,8 +25,8 @@ pub(crate) struct Memlock {
 #[derive(Default)]
 struct Ledger {
     limit: Limit,
-    /// The pages of each pin, by where it starts.
-    pins: HashMap<usize, Vec<usize>>,
+    /// How many pins of each range have been charged. Those from before the limit have not.
+    pins: HashMap<Range<usize>, usize>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -76,7 +76,7 @@ impl Memlock {
 
     #[cold]
     pub(crate) fn charge(&self, range: &Range<usize>) -> Result<(), PinError> {
-        let pages = range.end.div_ceil(PAGE_SIZE) - range.start / PAGE_SIZE;
+        let pages = pages_of(range);
         let mut ledger = self.ledger();
         let limit = ledger.limit.bytes().and_then(|bytes| bytes.try_into().ok());
         let limit = limit.unwrap_or(usize::MAX);
@@ -86,18 +86,21 @@ impl Memlock {
             held: held.saturating_mul(PAGE_SIZE),
             limit,
         })?;
-        ledger.pins.entry(range.start).or_default().push(pages);
+        *ledger.pins.entry(range.clone()).or_default() += 1;
         Ok(())
     }
 
-    /// Pins that start at one address cannot be told apart, and are taken to end last first.
     #[cold]
-    pub(crate) fn refund(&self, start: usize) {
+    pub(crate) fn refund(&self, range: Range<usize>) {
         let pins = &mut self.ledger().pins;
-        let Some(charges) = pins.get_mut(&start) else { return };
-        CHARGED.fetch_sub(charges.pop().unwrap_or(0), Relaxed);
-        if charges.is_empty() {
-            pins.remove(&start);
+        let Some(count) = pins.remove(&range) else { return };
+        CHARGED.fetch_sub(pages_of(&range), Relaxed);
+        if count > 1 {
+            pins.insert(range, count - 1);
         }
     }
+}
+
+fn pages_of(range: &Range<usize>) -> usize {
+    range.end.div_ceil(PAGE_SIZE) - range.start / PAGE_SIZE
 }

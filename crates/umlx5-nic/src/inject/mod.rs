@@ -119,6 +119,9 @@ impl Engine {
         self.core.injector = Some(injector);
         self.impair_wire();
         self.inject_due(now);
+        if plan.0.contains(&Injection::None) {
+            self.end_delays(now);
+        }
         self.core.reports.wants_timer = true;
     }
 

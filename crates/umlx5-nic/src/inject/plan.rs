@@ -186,16 +186,28 @@ impl FromStr for Injection {
     }
 }
 
-/// Faults, in the order in which they are set. As text they are separated by commas.
+/// Faults, in the order in which they are set. As text they are separated by commas or spaces.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan(pub Vec<Injection>);
+
+fn starts_a_fault(word: &str) -> bool {
+    word.find('=').is_some_and(|place| place != 0)
+        || !matches!(word.parse::<Injection>(), Err(PlanError::Unknown { .. }))
+}
 
 impl FromStr for Plan {
     type Err = PlanError;
 
     fn from_str(text: &str) -> Result<Self, PlanError> {
-        let items = text.split(',').filter(|item| !item.trim().is_empty());
-        items.map(str::parse).collect::<Result<_, _>>().map(Self)
+        let mut items = Vec::<String>::new();
+        for (place, word) in text.split(',').flat_map(|item| item.split_whitespace().enumerate()) {
+            match items.last_mut() {
+                // As in `delay = 2 ms`.
+                Some(item) if place != 0 && !starts_a_fault(word) => *item += &format!(" {word}"),
+                _ => items.push(word.into()),
+            }
+        }
+        items.iter().map(|item| item.parse()).collect::<Result<_, _>>().map(Self)
     }
 }
 
@@ -205,8 +217,7 @@ mod tests {
 
     #[test]
     fn values_are_taken_as_people_write_them() {
-        let plan =
-            " Drop = 2.5 %, drop=0.025,delay=1.5ms,PORT_DOWN,memlock=64k,fail-command=create_qp:2,";
+        let plan = " Drop = 2.5 %, drop=0.025,delay=1.5 ms PORT_DOWN memlock=64k,fail-command=create_qp:2,";
         let wanted = vec![
             Injection::Drop(0.025),
             Injection::Drop(0.025),

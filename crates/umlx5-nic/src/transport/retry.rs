@@ -34,6 +34,8 @@ pub(crate) struct Retry {
     unanswered: u8,
     not_ready: u8,
     wait: Wait,
+    /// The wait is an injected one.
+    is_delayed: bool,
 }
 
 /// No tries are left.
@@ -44,6 +46,10 @@ impl Retry {
     #[inline]
     pub(crate) fn is_waiting(&self) -> bool {
         self.wait != Wait::None
+    }
+
+    pub(super) fn is_delayed(&self) -> bool {
+        self.is_delayed
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
@@ -62,6 +68,7 @@ impl Retry {
         context: &QpContext,
         now: Instant,
     ) -> Result<(), Exhausted> {
+        self.is_delayed = matches!(setback, Setback::Delayed(_));
         self.wait = match setback {
             Setback::Declined => Wait::None,
             Setback::Delayed(time) => Wait::Until(now + time),

@@ -4,12 +4,16 @@
 //! held back before it sets out, and the queue pair then goes through the time-out and retry that a
 //! real loss would cause. Packets for another host meet their faults on the [wire](super::wire).
 
+use std::time::Instant;
+
+use umlx5_hw::Qpn;
 use umlx5_hw::qp::Service;
 use umlx5_hw::wqe::Opcode;
 
 use super::requester::{Requester, Step, Stop};
 use super::wqe::Wqe;
 use crate::Fault;
+use crate::engine::Engine;
 
 /// What has been decided for a send queue. A WQE is looked at again after every wait, and must not
 /// be counted again.
@@ -21,6 +25,18 @@ pub(crate) struct Sabotage {
     tried: Option<(u16, bool)>,
     /// The WQEs before this one have served their delay.
     delayed: u16,
+}
+
+impl Engine {
+    /// Lets the send queues that an injected delay holds back go on at `now`.
+    pub(crate) fn end_delays(&mut self, now: Instant) {
+        let is_delayed = |&(_, qpn): &(Instant, Qpn)| {
+            self.qps.get(qpn.0).is_some_and(|qp| qp.send.state.retry.is_delayed())
+        };
+        let ended: Vec<_> = self.timers.extract_if(.., is_delayed).collect();
+        self.timers.extend(ended.into_iter().map(|(_, qpn)| (now, qpn)));
+        self.expire_timers(now);
+    }
 }
 
 impl Requester<'_> {

@@ -79,11 +79,15 @@ fn raise_device_events(context: &Context) {
     const PORT: usize = 1;
     let alarms = context.alarms.clone();
     [CARD, PORT].into_iter().for_each(|element| alarms.admit(element));
-    context.device.on_event(Arc::new(move |happened| match happened {
-        Event::Port { active: true } => cq::raise(&alarms, PORT, event::PORT_ACTIVE),
-        Event::Port { active: false } => cq::raise(&alarms, PORT, event::PORT_ERR),
-        Event::InternalError => cq::raise(&alarms, CARD, event::DEVICE_FATAL),
-        _ => {}
+    let subscribers = context.objects().devx.port.clone();
+    context.device.on_event(Arc::new(move |happened| {
+        subscribers.deliver(&happened);
+        match happened {
+            Event::Port { active: true } => cq::raise(&alarms, PORT, event::PORT_ACTIVE),
+            Event::Port { active: false } => cq::raise(&alarms, PORT, event::PORT_ERR),
+            Event::InternalError => cq::raise(&alarms, CARD, event::DEVICE_FATAL),
+            _ => {}
+        }
     }));
 }
 

@@ -231,6 +231,9 @@ SOLO_CASE(devx_refuses_bad_mailboxes)
     CHECK_STATUS(with(qp_box(), QPC + 0x8, 8, 0xc), BAD_PARAMETER);
     CHECK_STATUS(with(qp_box(), QPC + 0x8, 8, 0x8), BAD_PARAMETER);
     CHECK_EQ(modify(qp, command(RTS2SQD, qp.number)), EINVAL);
+    CHECK_REFUSED(attempt(with(cq_box(), 0x20, 16, 1), sizeof(struct box)).handle, EINVAL);
+    struct box init = with(command(RST2INIT, qp.number), QPC + 0x1e8, 8, PORT);
+    CHECK_EQ(modify(qp, with(init, QPC + 0x28, 24, pdn + 1)), EREMOTEIO);
 
     uint32_t read_only = mlx5dv_devx_umem_reg(default_pd->context, memory, MEMORY, 0)->umem_id;
     CHECK_STATUS(with(cq_box(), 0x2c0, 32, read_only), BAD_PARAMETER);

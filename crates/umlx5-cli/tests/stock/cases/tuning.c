@@ -85,8 +85,8 @@ SOLO_CASE(moderation_waits_for_a_count_or_a_period)
         double start = now();
         for (int i = 0; i < count; i++)
             perform(e, WRITE);
-        if (count == 5)
-            CHECK(readable(channel->fd));
+        /* On a busy machine the period may run out first, and its event be on the way. */
+        CHECK(count == 4 || readable(channel->fd) || now() - start >= PERIOD_MICROSECONDS / 1e6);
         AWAIT(readable(channel->fd));
         CHECK(count == 5 || now() - start >= PERIOD_MICROSECONDS / 1e6);
         CHECK_EQ(ibv_get_cq_event(channel, &(struct ibv_cq *){0}, &(void *){0}), 0);

@@ -1,5 +1,5 @@
 /* What a program sees of each injected fault. faults.rs says which one each case runs under. */
-#include "verbs.h"
+#include "offloads.h"
 
 #include <stdio.h>
 #include <sys/mman.h>
@@ -84,6 +84,53 @@ SOLO_CASE(sixteen_pages_can_be_locked)
 
     CHECK_EQ(ibv_dereg_mr(first), 0);
     CHECK(register_pages(10, 0));
+}
+
+SOLO_CASE(locked_pages_are_given_back)
+{
+    struct ibv_pd *pd = open_devx_domain();
+    uint8_t *pages = map_pages(10 * PAGE, PROT_READ | PROT_WRITE);
+    for (int round = 0; round < 3; round++) {
+        struct mlx5dv_devx_umem *umem = mlx5dv_devx_umem_reg(pd->context, pages, 10 * PAGE, 0);
+        CHECK(umem);
+        CHECK_REFUSED(mlx5dv_devx_umem_reg(pd->context, pages, 10 * PAGE, 0), ENOMEM);
+        CHECK_EQ(mlx5dv_devx_umem_dereg(umem), 0);
+        struct ibv_mr *large = region_over(pd, pages, 10 * PAGE, 0).mr;
+        region_over(pd, pages, PAGE, 0);
+        CHECK_EQ(ibv_dereg_mr(large), 0);
+    }
+}
+
+SOLO_CASE(what_is_held_back_goes_on)
+{
+    struct endpoint *e = new_endpoint();
+    connect_locally(e, e);
+    inject("delay=1h");
+    post(e, WRITE);
+    expect_nothing(e);
+    inject("none");
+    expect_success(e);
+
+    inject("slow-firmware=1h");
+    char line[128];
+    snprintf(line, sizeof line, "sleep 0.1 && ./umlx5 fault --pid %d none >/dev/null &", getpid());
+    CHECK_EQ(system(line), 0);
+    CHECK(ibv_alloc_pd(default_pd->context));
+}
+
+SOLO_CASE(devx_hears_of_the_port)
+{
+    enum { PORT_CHANGE = 9, DOWN = 1, COOKIE = 5 };
+    struct mlx5dv_devx_event_channel *channel = mlx5dv_devx_create_event_channel(open_devx_domain()->context, 0);
+    CHECK(!mlx5dv_devx_subscribe_devx_event(channel, NULL, 2, (uint16_t[]){PORT_CHANGE}, COOKIE));
+    inject("port-down");
+    struct {
+        uint64_t cookie;
+        uint8_t entry[64];
+    } event;
+    CHECK_EQ(mlx5dv_devx_get_event(channel, (void *)&event, sizeof event), sizeof event);
+    CHECK(event.cookie == COOKIE && event.entry[1] == PORT_CHANGE && event.entry[3] == DOWN);
+    CHECK_EQ(event.entry[40] >> 4, PORT);
 }
 
 CASE(connection_carries_everything)

@@ -16,6 +16,13 @@ SOLO_CASE(memory_was_replaced)
                 "or replaced after it was registered; a real card would go on using the old pages", region.mr->lkey, page);
 }
 
+SOLO_CASE(memory_was_replaced_after_a_flood)
+{
+    for (int i = 0; i < 30; i++)
+        CHECK_REFUSED(ibv_reg_mr(default_pd, (void *)PAGE, 1, 0), EFAULT);
+    case_memory_was_replaced();
+}
+
 /* A queue pair that is connected to itself, and an indirect key that it can load. */
 struct rig {
     struct endpoint *e;

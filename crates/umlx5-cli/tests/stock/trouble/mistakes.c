@@ -183,6 +183,10 @@ SOLO_CASE(refused_commands)
     new_region(1);
     CHECK_EQ(ibv_dealloc_pd(default_pd), EBUSY);
     said("ibv_dealloc_pd failed with \"Device or resource busy\": the protection domain is still in use");
+    struct ibv_cq *cq = ibv_create_cq(default_pd->context, 1, NULL, NULL, 0);
+    struct ibv_qp_init_attr raw = {.qp_type = IBV_QPT_RAW_PACKET, .send_cq = cq, .recv_cq = cq, .cap = {1, 1, 1, 1, 0}};
+    CHECK_REFUSED(ibv_create_qp(default_pd, &raw), EOPNOTSUPP);
+    said("ibv_create_qp failed with \"Operation not supported\": this transport is not supported");
 }
 
 SOLO_CASE(overrun)

@@ -102,6 +102,9 @@ impl Engine {
         if let Some(impaired) = &wire.impaired {
             let mut state = impaired.state();
             (state.impairment, state.is_cut_off) = (impairment, is_cut_off);
+            if state.impairment.delay.is_zero() {
+                state.release_all();
+            }
         } else if is_cut_off || !impairment.is_harmless() {
             let (medium, delayed) = (wire.outlet.medium, VecDeque::new());
             let state = State { medium, impairment, is_cut_off, delayed };

@@ -80,12 +80,12 @@ struct Subscriber {
     counter: Option<Arc<PrivateFd>>,
 }
 
-/// Who hears of one object.
+/// Who hears of one object, or of the port.
 #[derive(Default)]
-pub(super) struct Subscribers(Mutex<Vec<Subscriber>>);
+pub(crate) struct Subscribers(Mutex<Vec<Subscriber>>);
 
 impl Subscribers {
-    pub(super) fn deliver(&self, event: &Event) {
+    pub(crate) fn deliver(&self, event: &Event) {
         let Some(eqe) = encode(event) else { return };
         for subscriber in lock(&self.0).iter().filter(|it| it.types.contains(&eqe.kind())) {
             match (subscriber.channel.upgrade(), &subscriber.counter) {
@@ -100,6 +100,8 @@ impl Subscribers {
 
 fn encode(event: &Event) -> Option<Eqe> {
     const OVERRUN: u8 = 1;
+    const PORT_DOWN: u8 = 1;
+    const PORT_ACTIVE: u8 = 4;
     let about = |kind, number| Eqe::new().with_kind(kind).with_number(number);
     Some(match *event {
         Event::Completion(cqn) => about(EventType::COMPLETION, cqn.0),
@@ -111,6 +113,9 @@ fn encode(event: &Event) -> Option<Eqe> {
         Event::TargetDrained(dct) => about(EventType::DCT_DRAINED, dct.0),
         Event::KeyViolation(dct) => about(EventType::DCT_KEY_VIOLATION, dct.0),
         Event::SrqLimit(number) => about(EventType::SRQ_LIMIT, number).with_queue_type(1),
+        Event::Port { active } => about(EventType::PORT_CHANGE, 0)
+            .with_sub_type(if active { PORT_ACTIVE } else { PORT_DOWN })
+            .with_port(1),
         Event::QpFailed { qpn, alarm, .. } => match alarm? {
             QpAlarm::Access => about(EventType::ACCESS_ERROR, qpn.0),
             QpAlarm::InvalidRequest => about(EventType::INVALID_REQUEST, qpn.0),
@@ -161,11 +166,10 @@ pub(super) fn subscribe(context: &Context, call: &mut Call<'_>) -> Outcome {
     let counter = call.input(DEVX_SUBSCRIBE_EVENT_FD_NUM).ok().map(counter).transpose()?;
     let cookie = call.input(DEVX_SUBSCRIBE_EVENT_COOKIE).unwrap_or(0);
 
-    // The port is always up, so there is nothing to tell of it.
-    let Some(handle) = object else { return Ok(()) };
     let objects = context.objects();
-    let object = objects.devx.get(handle).ok_or(Failure::Handle("DEVX object", handle))?;
-    let mut subscribers = lock(&object.subscribers.0);
+    let of_object = |handle| objects.devx.get(handle).ok_or(Failure::Handle("DEVX object", handle));
+    let object = object.map(of_object).transpose()?;
+    let mut subscribers = lock(&object.map_or(&objects.devx.port, |it| &it.subscribers).0);
     subscribers.retain(|subscriber| subscriber.channel.strong_count() != 0);
     subscribers.push(Subscriber { types, channel: Arc::downgrade(&channel), cookie, counter });
     Ok(())

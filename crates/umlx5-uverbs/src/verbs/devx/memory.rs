@@ -2,12 +2,14 @@
 
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
+
 use rustix::io::Errno;
 use umlx5_driver::Error;
+use umlx5_hw::PAGE_SIZE;
 use umlx5_hw::command::{Command, ObjectIn, ObjectOut};
 use umlx5_hw::mkey::{MTT_READ, MTT_WRITE, Rights};
 use umlx5_hw::user::CreateUmemIn;
-use umlx5_hw::{PAGE_SIZE, Pdn};
 use zerocopy::IntoBytes;
 
 use super::kinds::Class;
@@ -35,8 +37,8 @@ pub(super) fn register(context: &Context, call: &mut Call<'_>) -> Outcome {
     let sizes = call.input(DEVX_UMEM_REG_PGSZ_BITMAP).unwrap_or(PAGE_SIZE);
     valid(sizes & PAGE_SIZE != 0, "a set of page sizes without 4 KiB")?;
     let end = address.checked_add(length).filter(|_| length != 0).ok_or(Errno::INVAL)?;
-    // Whatever the flags say: the card marks a CQ's doorbell record, which needs no right on silicon.
-    context.device.hca().pin(address..end, true, Pdn(0)).map_err(Error::from)?;
+    // Writable whatever the flags say: the card marks a CQ's doorbell record, which silicon does not.
+    let pin = Arc::new(context.device.pin_user_memory(address, length)?);
 
     let pages = address / PAGE_SIZE..end.div_ceil(PAGE_SIZE);
     let request = CreateUmemIn::new().with_command(Command::CREATE_UMEM).with_pages(pages.len());
@@ -50,7 +52,7 @@ pub(super) fn register(context: &Context, call: &mut Call<'_>) -> Outcome {
     let number = answer.number();
     let undo = ObjectIn::new().with_command(Command::DESTROY_UMEM).with_number(number);
     let undoing = vec![undo.as_bytes().to_vec()];
-    let object = Object::new(&context.device, (Class::Umem, number), undoing, Vec::new());
+    let object = Object::new(&context.device, (Class::Umem, number), undoing, vec![pin]);
     call.set_handle(DEVX_UMEM_REG_HANDLE, context.objects().devx.insert(object));
     call.output(DEVX_UMEM_REG_OUT_ID, &number);
     Ok(())

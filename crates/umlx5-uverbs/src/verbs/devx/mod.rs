@@ -36,6 +36,8 @@ use objects::{Hold, Object};
 
 /// Each context has a card to itself, so one will do for all.
 const UID: u16 = 1;
+/// The bytes of `vhca_tunnel_id` in every mailbox.
+const TUNNEL: std::ops::Range<usize> = 4..6;
 
 pub(super) fn dispatch(context: &Context, call: &mut Call<'_>) -> Outcome {
     match (call.object, call.method) {
@@ -100,6 +102,7 @@ fn exchange(
     call.accept(&[others, &[input, output]].concat())?;
     let head: ObjectIn = call.input(input).map_err(|_| Failure::Invalid("so short a mailbox"))?;
     valid(call.expect_output::<ObjectOut>(output).is_ok(), "so short an answer")?;
+    valid(call.bytes(input)[TUNNEL] == [0; 2], "a command for another function")?;
     let (input, head) = (call.bytes(input).to_vec(), head.with_uid(UID));
     let mut mailbox = Mailbox { head, input, output: vec![0; call.room(output)] };
     mailbox.input[..size_of_val(&head)].copy_from_slice(head.as_bytes());

@@ -71,9 +71,14 @@ impl Drop for Object {
 pub(crate) struct Table {
     objects: Slab<Arc<Object>>,
     places: FxHashMap<Name, usize>,
+    pub(crate) port: Arc<Subscribers>,
 }
 
 impl Table {
+    pub(crate) fn len(&self) -> usize {
+        self.objects.len()
+    }
+
     /// Returns its handle.
     pub(super) fn insert(&mut self, object: Object) -> u32 {
         self.places.insert(object.name, self.objects.vacant_key());
