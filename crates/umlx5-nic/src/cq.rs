@@ -291,10 +291,10 @@ impl Reports {
         }
     }
 
-    /// Whether software has consumed every entry.
+    /// How many entries software has not consumed.
     #[inline]
-    pub(crate) fn is_drained(&mut self, slot: CqSlot) -> bool {
-        self.cqs[slot.0].read_consumer() == 0
+    pub(crate) fn unconsumed(&mut self, slot: CqSlot) -> usize {
+        self.cqs[slot.0].read_consumer() as usize
     }
 
     /// How many entries a CQ has.

@@ -174,7 +174,7 @@ impl Qp {
     pub(crate) fn is_worth_waiting_for(&mut self, core: &mut Core) -> bool {
         const ROUNDS: u32 = 5;
         let waited = self.receive.state.starved.map(|since| core.rounds.wrapping_sub(since));
-        if waited.is_none() && !core.reports.is_drained(self.receive.cq) {
+        if waited.is_none() && core.reports.unconsumed(self.receive.cq) != 0 {
             self.receive.state.starved = Some(core.rounds);
             return true;
         }

@@ -86,8 +86,15 @@ impl Domain {
     }
 
     /// Where byte `data` of the data lies.
+    #[inline]
     pub(super) fn position_of(&self, data: usize) -> usize {
-        data.saturating_add(data / self.block * self.field)
+        if self.field == 0 { data } else { data.saturating_add(data / self.block * self.field) }
+    }
+
+    /// How much data from byte `data` on comes before a field.
+    #[inline]
+    pub(super) fn unbroken(&self, data: usize) -> usize {
+        if self.field == 0 { usize::MAX } else { self.block - data % self.block }
     }
 
     /// The first byte of data in the block of byte `data`. With no fields, none before it matters.
@@ -96,6 +103,7 @@ impl Domain {
     }
 
     /// The field of block `index`, whose data is `bytes`.
+    #[inline(always)]
     pub(super) fn field_for(&self, index: usize, bytes: &[u8]) -> u64 {
         let Some(Protection { guard, dif, refresh, psv }) = &self.protection else { return 0 };
         let first = psv.load(Ordering::Relaxed);
@@ -127,6 +135,7 @@ impl Domain {
     }
 
     /// The report on a field that was `found`, if its `checked` bits are not those `computed`.
+    #[inline]
     pub(super) fn judge(&self, found: u64, computed: u64, checked: u64) -> Option<SignatureCqe> {
         let (wrong, report) = ((found ^ computed) & checked, SignatureCqe::new());
         let Some(dif) = self.protection.as_ref().filter(|_| wrong != 0)?.dif else {

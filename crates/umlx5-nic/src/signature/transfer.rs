@@ -1,6 +1,7 @@
 //! Moving bytes of the wire through a signature key.
 
 use std::cell::Cell;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -48,26 +49,28 @@ impl Passage {
     }
 
     /// Fills `bytes` with those of the wire from `start` on.
+    ///
+    /// All data moves before any field is worked out, here and in [`Self::write`]. The processor can
+    /// then overlap the CRCs of several blocks, and none waits for a copy.
     pub(crate) fn read(
         &self,
         start: usize,
-        mut bytes: &mut [u8],
+        bytes: &mut [u8],
         report: Reporter<'_>,
     ) -> Result<(), Inaccessible> {
         let (walk, Format { memory, wire, copied, .. }) = (self.walk(report), &*self.format);
-        for step in Steps::new(&self.format, start, bytes.len()) {
-            let part = bytes.split_off_mut(..step.length).expect("the steps make up the bytes");
-            let Some(within) = step.in_field else {
-                walk.memory.read(walk.place_of(step.data), part)?;
-                if let Some(block) = step.ends_memory_block {
-                    walk.check(memory, block, walk.stored_field(block)?)?;
-                }
-                continue;
-            };
-            let block = step.data / wire.block - 1;
+        let steps = Steps::new(&self.format, start, bytes.len());
+        for step in steps.clone().filter(|step| step.in_field.is_none()) {
+            walk.memory.read(walk.place_of(step.data), &mut bytes[step.bytes])?;
+        }
+        for step in steps {
+            if let Some(block) = step.ends_memory_block {
+                walk.check(memory, block, walk.stored_field(block)?)?;
+            }
+            let Some((block, within)) = step.in_field else { continue };
             let incoming = if *copied == 0 { 0 } else { walk.stored_field(block)? };
-            let field = walk.outgoing_field(wire, block, incoming)?;
-            part.copy_from_slice(&field.to_be_bytes()[within..][..step.length]);
+            let field = walk.outgoing_field(wire, block, incoming)?.to_be_bytes();
+            copy_field(&mut bytes[step.bytes.clone()], &field[within..][..step.bytes.len()]);
         }
         Ok(())
     }
@@ -76,24 +79,25 @@ impl Passage {
     pub(crate) fn write(
         &self,
         start: usize,
-        mut bytes: &[u8],
+        bytes: &[u8],
         report: Reporter<'_>,
     ) -> Result<(), Inaccessible> {
         let (walk, Format { memory, wire, copied, begun, .. }) = (self.walk(report), &*self.format);
-        for step in Steps::new(&self.format, start, bytes.len()) {
-            let part = bytes.split_off(..step.length).expect("the steps make up the bytes");
-            let Some(within) = step.in_field else {
-                walk.memory.write(walk.place_of(step.data), part)?;
-                if let Some(block) = step.ends_memory_block.filter(|_| *copied == 0) {
-                    walk.store_field(block, walk.computed_field(memory, block)?)?;
-                }
-                continue;
-            };
+        let steps = Steps::new(&self.format, start, bytes.len());
+        for step in steps.clone().filter(|step| step.in_field.is_none()) {
+            walk.memory.write(walk.place_of(step.data), &bytes[step.bytes])?;
+        }
+        for step in steps {
+            if let Some(block) = step.ends_memory_block.filter(|_| *copied == 0) {
+                walk.store_field(block, walk.computed_field(memory, block)?)?;
+            }
+            let Some((block, within)) = step.in_field else { continue };
             let mut field =
                 if within == 0 { 0 } else { begun.load(Ordering::Relaxed) }.to_be_bytes();
-            field[within..][..step.length].copy_from_slice(part);
-            let (field, block) = (u64::from_be_bytes(field), step.data / wire.block - 1);
-            if within + step.length < wire.field {
+            let end = within + step.bytes.len();
+            copy_field(&mut field[within..end], &bytes[step.bytes]);
+            let field = u64::from_be_bytes(field);
+            if end < wire.field {
                 begun.store(field, Ordering::Relaxed);
                 continue;
             }
@@ -110,60 +114,74 @@ impl Passage {
     }
 }
 
+/// A whole field is one store, where `memcpy` would be a call.
+#[inline(always)]
+fn copy_field(target: &mut [u8], source: &[u8]) {
+    match (target.first_chunk_mut::<8>(), source.first_chunk()) {
+        (Some(target), Some(source)) => *target = *source,
+        _ => target.copy_from_slice(source),
+    }
+}
+
 /// Bytes of the wire that are all data of one block in either domain, or all part of one field.
 struct Step {
     /// How much data comes before.
     data: usize,
-    length: usize,
-    in_field: Option<usize>,
+    /// Which of the access's bytes they are.
+    bytes: Range<usize>,
+    /// The block on the wire whose field it is, and how far into that.
+    in_field: Option<(usize, usize)>,
     /// The block of memory whose last data this is.
     ends_memory_block: Option<usize>,
 }
 
+#[derive(Clone)]
 struct Steps<'a> {
     format: &'a Format,
     data: usize,
+    /// How far into a field the next byte is.
     in_field: Option<usize>,
-    left: usize,
-    /// How much data comes before the next field on the wire.
-    wire_end: usize,
-    /// The block of memory that the next data lies in.
+    bytes: Range<usize>,
+    /// The blocks that the next data lies in.
+    wire_block: usize,
     memory_block: usize,
 }
 
 impl<'a> Steps<'a> {
     fn new(format: &'a Format, start: usize, length: usize) -> Self {
         let (data, in_field) = format.wire.data_before(start);
-        let wire_end = (data / format.wire.block + 1) * format.wire.block;
-        let memory_block = data / format.memory.block;
-        Self { format, data, in_field, left: length, wire_end, memory_block }
+        let (wire_block, memory_block) = (data / format.wire.block, data / format.memory.block);
+        Self { format, data, in_field, bytes: 0..length, wire_block, memory_block }
     }
 }
 
 impl Iterator for Steps<'_> {
     type Item = Step;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Step> {
         let (Format { memory, wire, .. }, data) = (self.format, self.data);
-        let mut step =
-            Step { data, length: 0, in_field: self.in_field.take(), ends_memory_block: None };
-        if let Some(within) = step.in_field {
-            step.length = self.left.min(wire.field - within);
+        let in_field = self.in_field.take().map(|within| (self.wire_block - 1, within));
+        let mut ends_memory_block = None;
+        let length;
+        if let Some((_, within)) = in_field {
+            length = self.bytes.len().min(wire.field - within);
         } else {
             let memory_end = (self.memory_block + 1) * memory.block;
-            step.length = self.left.min(memory_end.min(self.wire_end) - data);
-            self.data += step.length;
+            let wire_end = (self.wire_block + 1) * wire.block;
+            length = self.bytes.len().min(memory_end.min(wire_end) - data);
+            self.data += length;
             if self.data == memory_end {
-                step.ends_memory_block = Some(self.memory_block);
+                ends_memory_block = Some(self.memory_block);
                 self.memory_block += 1;
             }
-            if self.data == self.wire_end {
-                (self.in_field, self.wire_end) = (Some(0), self.wire_end + wire.block);
+            if self.data == wire_end {
+                (self.in_field, self.wire_block) = (Some(0), self.wire_block + 1);
             }
         }
-        self.left -= step.length;
-        (step.length != 0).then_some(step)
+        let bytes = self.bytes.start..self.bytes.start + length;
+        self.bytes.start = bytes.end;
+        (length != 0).then_some(Step { data, bytes, in_field, ends_memory_block })
     }
 }
 
@@ -200,18 +218,24 @@ impl Walk<'_> {
     }
 
     /// The field that `block` of `domain` should have.
+    #[inline(always)]
     fn computed_field(&self, domain: &Domain, block: usize) -> Result<u64, Inaccessible> {
-        let (first, memory) = (block * domain.block, &self.passage.format.memory);
-        let unbroken = |data: usize| memory.block - data % memory.block;
-        if unbroken(first) >= domain.block
+        let first = block * domain.block;
+        if self.passage.format.memory.unbroken(first) >= domain.block
             && let Some(bytes) = self.memory.view(self.place_of(first), domain.block)
         {
             return Ok(domain.field_for(block, bytes));
         }
+        self.gathered_field(domain, block)
+    }
+
+    #[inline(never)]
+    fn gathered_field(&self, domain: &Domain, block: usize) -> Result<u64, Inaccessible> {
+        let (first, memory) = (block * domain.block, &self.passage.format.memory);
         let (mut gathered, mut done) = (self.gathered.take(), 0);
         gathered.resize(MAX_BLOCK, 0);
         while done < domain.block {
-            let length = unbroken(first + done).min(domain.block - done);
+            let length = memory.unbroken(first + done).min(domain.block - done);
             self.memory.read(self.place_of(first + done), &mut gathered[done..][..length])?;
             done += length;
         }
@@ -221,6 +245,7 @@ impl Walk<'_> {
     }
 
     /// The field for `block` of `domain`, with what is carried over from the `incoming` one.
+    #[inline(always)]
     fn outgoing_field(
         &self,
         domain: &Domain,
@@ -234,6 +259,7 @@ impl Walk<'_> {
     }
 
     /// Reports the field that was `found` if it is wrong, unless software has yet to hear of another.
+    #[inline(always)]
     fn check(&self, domain: &Domain, block: usize, found: u64) -> Result<(), Inaccessible> {
         let Passage { key, format, errors, expected_errors, .. } = self.passage;
         if format.checked == 0 || errors.load(Ordering::Relaxed) != *expected_errors {

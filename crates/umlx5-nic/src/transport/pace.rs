@@ -12,6 +12,9 @@ const STREAM: usize = 8;
 const BACK_TO_BACK: Duration = Duration::from_nanos(400);
 /// A long copy leaves the program's caches cold, so it gets a nanosecond more for so many bytes.
 const BYTES_PER_NANOSECOND: usize = 64;
+/// A program that lets completions pile up waits for none of them. It gets this much more, as it may
+/// be slow to post: with long gather lists, or with queue pairs that have left the cache.
+const SLOW_POST: Duration = Duration::from_nanos(1200);
 /// A lone request of this size repays the waking of a thread.
 pub(super) const MAX_DIRECT: usize = 2 << 20;
 
@@ -40,8 +43,8 @@ pub(super) struct Signs<P, C, N> {
     /// About how many requests are posted and not begun, this one included.
     pub(super) waiting: usize,
     pub(super) peer_polls: P,
-    /// Whether the program has consumed every completion.
-    pub(super) caught_up: C,
+    /// How many completions the program has not consumed.
+    pub(super) unconsumed: C,
     pub(super) now: N,
 }
 
@@ -50,7 +53,7 @@ impl Pace {
     pub(super) fn prefers_direct(
         &mut self,
         length: usize,
-        signs: Signs<impl FnOnce() -> bool, impl FnOnce() -> bool, impl FnOnce() -> Instant>,
+        signs: Signs<impl FnOnce() -> bool, impl FnOnce() -> usize, impl FnOnce() -> Instant>,
     ) -> bool {
         let (burst, conversing) =
             (std::mem::take(&mut self.burst), std::mem::take(&mut self.conversing));
@@ -58,9 +61,13 @@ impl Pace {
         if burst + queued >= STREAM || length > MAX_DIRECT || conversing && (signs.peer_polls)() {
             return false;
         }
-        self.timing = !(self.signalled && (signs.caught_up)());
+        let unconsumed = self.signalled.then(signs.unconsumed);
+        self.timing = unconsumed != Some(0);
         let ended = self.ended.take().filter(|_| self.timing);
-        let pause = BACK_TO_BACK + Duration::from_nanos((length / BYTES_PER_NANOSECOND) as u64);
+        let mut pause = BACK_TO_BACK + Duration::from_nanos((length / BYTES_PER_NANOSECOND) as u64);
+        if unconsumed >= Some(STREAM) {
+            pause += SLOW_POST;
+        }
         if ended.is_none_or(|ended| (signs.now)() - ended >= pause) {
             self.run = 0;
         }
@@ -89,8 +96,7 @@ mod tests {
         let mut now = Instant::now();
         let goes_direct = |_: &usize| {
             now += Duration::from_nanos(gap);
-            let signs =
-                Signs { waiting: 1, peer_polls: || false, caught_up: || waits, now: || now };
+            let signs = Signs { waiting: 1, peer_polls: || false, unconsumed: || 0, now: || now };
             pace.prefers_direct(length, signs) && {
                 pace.copied(length, waits, || now);
                 true
@@ -103,6 +109,20 @@ mod tests {
     fn a_program_that_waits_stays_direct() {
         assert_eq!(direct_run(&mut Pace::default(), 100, 8, 50, true), 100);
         assert_eq!(direct_run(&mut Pace::default(), 100, 8, 1500, false), 100);
+    }
+
+    #[test]
+    fn a_slow_stream_is_told_by_its_completions() {
+        let (mut pace, mut now) = (Pace::default(), Instant::now());
+        let direct = (0..100).take_while(|&posted| {
+            now += Duration::from_micros(1);
+            let signs =
+                Signs { waiting: 1, peer_polls: || false, unconsumed: || posted, now: || now };
+            let is_direct = pace.prefers_direct(8, signs);
+            pace.copied(8, true, || now);
+            is_direct
+        });
+        assert_eq!(direct.count(), 2 * STREAM - 1);
     }
 
     #[test]

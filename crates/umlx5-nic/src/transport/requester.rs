@@ -399,7 +399,7 @@ impl Requester<'_> {
         let signs = Signs {
             waiting: (self.qp.posted_from(wqe.control.index()) / wqe.blocks).into(),
             peer_polls: || peer.attention().is_covered(),
-            caught_up: || self.core.reports.is_drained(self.qp.send.cq),
+            unconsumed: || self.core.reports.unconsumed(self.qp.send.cq),
             now: Instant::now,
         };
         *unresponsive || sent.is_empty() && pace.prefers_direct(length, signs)
