@@ -71,6 +71,17 @@ SOLO_CASE(resizing_keeps_completions_in_order)
     }
 }
 
+static double seconds_to_event(struct endpoint *e, int completions)
+{
+    CHECK_EQ(ibv_req_notify_cq(e->cq, 0), 0);
+    double start = now();
+    for (int i = 0; i < completions; i++)
+        perform(e, WRITE);
+    CHECK_EQ(ibv_get_cq_event(e->cq->channel, &(struct ibv_cq *){0}, &(void *){0}), 0);
+    ibv_ack_cq_events(e->cq, 1);
+    return now() - start;
+}
+
 SOLO_CASE(moderation_waits_for_a_count_or_a_period)
 {
     enum { PERIOD_MICROSECONDS = 4000 };
@@ -80,18 +91,9 @@ SOLO_CASE(moderation_waits_for_a_count_or_a_period)
     CHECK_EQ(ibv_modify_cq(e->cq, &attr), EINVAL);
     attr.moderate.cq_period = PERIOD_MICROSECONDS;
     CHECK_EQ(ibv_modify_cq(e->cq, &attr), 0);
-    for (int count = 4; count <= 5; count++) {
-        CHECK_EQ(ibv_req_notify_cq(e->cq, 0), 0);
-        double start = now();
-        for (int i = 0; i < count; i++)
-            perform(e, WRITE);
-        /* On a busy machine the period may run out first, and its event be on the way. */
-        CHECK(count == 4 || readable(channel->fd) || now() - start >= PERIOD_MICROSECONDS / 1e6);
-        AWAIT(readable(channel->fd));
-        CHECK(count == 5 || now() - start >= PERIOD_MICROSECONDS / 1e6);
-        CHECK_EQ(ibv_get_cq_event(channel, &(struct ibv_cq *){0}, &(void *){0}), 0);
-        ibv_ack_cq_events(e->cq, 1);
-    }
+    CHECK(seconds_to_event(e, 4) >= PERIOD_MICROSECONDS / 1e6);
+    /* A busy machine may hold an event up, but only the count can bring one early. */
+    AWAIT(seconds_to_event(e, 5) < PERIOD_MICROSECONDS / 1e6);
 }
 
 static uint64_t time_of_day(void)
