@@ -13,6 +13,10 @@ mod rust_api {}
 #[doc = include_str!("../../docs/srp.md")]
 mod srp {}
 
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/real-cards.md")]
+mod real_cards {}
+
 /// A fenced block.
 pub struct Block {
     /// The page's path within the checkout.

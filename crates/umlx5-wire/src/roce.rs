@@ -44,6 +44,16 @@ pub fn gids_of(grh: &Grh) -> [[u8; 16]; 2] {
     }
 }
 
+/// That of RFC 1071, over less than 128 KiB. Only the last part may have an odd length.
+#[inline]
+fn checksum(parts: &[&[u8]]) -> [u8; 2] {
+    let word = |pair: &[u8]| u32::from(pair[0]) << 8 | u32::from(*pair.get(1).unwrap_or(&0));
+    let sum: u32 = parts.iter().flat_map(|part| part.chunks(2)).map(word).sum();
+    let [.., high, low] =
+        (!(sum + (((sum & 0xffff) + (sum >> 16)) >> 16) + (sum >> 16))).to_be_bytes();
+    [high, low]
+}
+
 /// What a packet travels in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(missing_docs, reason = "they are IP's")]
@@ -103,12 +113,20 @@ impl Envelope {
             [e, f],
             [g, h],
         ];
-        let sum: u32 = words.iter().map(|&word| u32::from(u16::from_be_bytes(word))).sum();
-        let [.., high, low] =
-            (!(sum + (((sum & 0xffff) + (sum >> 16)) >> 16) + (sum >> 16))).to_be_bytes();
-        words[5] = [high, low];
+        words[5] = checksum(&[words.as_flattened()]);
         ip[size_of::<Grh>() - IPV4_HEADER..].copy_from_slice(words.as_flattened());
         (bytes, size_of::<Grh>() - IPV4_HEADER)
+    }
+
+    /// As [`Self::headers`], with the UDP checksum that IPv6 requires.
+    pub fn checked_headers(&self, packet: &[u8]) -> ([u8; MAX_ENVELOPE], usize) {
+        let (mut bytes, start) = self.headers(packet.len());
+        if self.destination.is_ipv6() {
+            let (length, addresses_and_udp) = (&bytes[4..6], &bytes[8..]);
+            let sum = checksum(&[length, &[0, UDP], addresses_and_udp, packet]);
+            bytes[MAX_ENVELOPE - 2..].copy_from_slice(&if sum == [0; 2] { [0xff; 2] } else { sum });
+        }
+        (bytes, start)
     }
 
     /// What a datagram's receive buffer starts with, for a packet of `length` bytes.

@@ -40,7 +40,7 @@ impl Capture {
     }
 
     pub(crate) fn record(&self, envelope: &Envelope, packet: &[u8]) {
-        let (headers, start) = envelope.headers(packet.len());
+        let (headers, start) = envelope.checked_headers(packet);
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let length = u32::try_from(headers.len() - start + packet.len()).unwrap_or(0);
         let record = [now.as_secs().try_into().unwrap_or(0), now.subsec_nanos(), length, length];
