@@ -17,7 +17,7 @@ unsafe extern "C" {
 }
 
 /// The bytes that one turn of the vector loop moves.
-const STRIDE: usize = 256;
+const STRIDE: usize = 128;
 const WORD: usize = size_of::<u64>();
 
 /// Whether the C library has registered restartable sequences with the kernel.
@@ -123,9 +123,9 @@ impl<'a> Guard<'a> {
         length: usize,
     ) -> Result<(), Interrupted> {
         let mut done = 0;
-        // SAFETY: the parts lie within what the caller vouches for, and AVX-512 is checked for.
+        // SAFETY: the parts lie within what the caller vouches for, and AVX is checked for.
         unsafe {
-            if length >= 4 * STRIDE && is_x86_feature_detected!("avx512f") {
+            if length >= 8 * STRIDE && is_x86_feature_detected!("avx") {
                 let head = target.wrapping_neg() % 64;
                 let strides = (length - head) / STRIDE * STRIDE;
                 self.copy_bytes(target, source, head)?;
@@ -156,7 +156,7 @@ impl<'a> Guard<'a> {
     ///
     /// # Safety
     /// As for [`Self::copy`], and `length` is a multiple of [`STRIDE`].
-    #[target_feature(enable = "avx512f")]
+    #[target_feature(enable = "avx")]
     unsafe fn copy_strides(
         self,
         target: usize,
@@ -164,24 +164,27 @@ impl<'a> Guard<'a> {
         length: usize,
     ) -> Result<(), Interrupted> {
         // SAFETY: the caller vouches for the memory. One register counts, so any restart is sound.
-        unsafe {
+        let copied = unsafe {
             guarded!(self, [
                 "test {left}, {left}",
                 "jz 5f",
-                "7: vmovdqu64 zmm16, [{source} + {left}]",
-                "vmovdqu64 zmm17, [{source} + {left} + 64]",
-                "vmovdqu64 zmm18, [{source} + {left} + 128]",
-                "vmovdqu64 zmm19, [{source} + {left} + 192]",
-                "vmovdqu64 [{target} + {left}], zmm16",
-                "vmovdqu64 [{target} + {left} + 64], zmm17",
-                "vmovdqu64 [{target} + {left} + 128], zmm18",
-                "vmovdqu64 [{target} + {left} + 192], zmm19",
-                "add {left}, 256",
+                "7: vmovdqu ymm0, [{source} + {left}]",
+                "vmovdqu ymm1, [{source} + {left} + 32]",
+                "vmovdqu ymm2, [{source} + {left} + 64]",
+                "vmovdqu ymm3, [{source} + {left} + 96]",
+                "vmovdqu [{target} + {left}], ymm0",
+                "vmovdqu [{target} + {left} + 32], ymm1",
+                "vmovdqu [{target} + {left} + 64], ymm2",
+                "vmovdqu [{target} + {left} + 96], ymm3",
+                "add {left}, 128",
                 "jnz 7b"],
                 left = inout(reg) length.wrapping_neg() => _,
                 source = in(reg) source + length, target = in(reg) target + length,
-                out("zmm16") _, out("zmm17") _, out("zmm18") _, out("zmm19") _)
-        }
+                out("ymm0") _, out("ymm1") _, out("ymm2") _, out("ymm3") _)
+        };
+        // The compiler does not see that it is due, and without it SSE code runs slowly.
+        std::arch::x86_64::_mm256_zeroupper();
+        copied
     }
 
     /// Makes a system call, and returns what the kernel does: a count or a negated errno.

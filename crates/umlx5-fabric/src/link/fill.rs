@@ -1,61 +1,83 @@
 //! Writing a payload with whichever stores are faster at the moment.
 //!
 //! Between cores that share a cache, ordinary stores are more than twice as fast as streaming ones,
-//! which go to memory. Between cores that do not, they are six times slower, as each line has to be
-//! taken back from the reader. Which case holds changes as threads move, so it is measured in use.
+//! which go to memory. Between cores that do not, they are two to six times slower, as each line has
+//! to be taken back from the reader. Which case holds changes as threads move, so both are timed in use.
 
 #![allow(unsafe_code)]
 
 use std::arch::x86_64::*;
+use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::{Ordering, fence};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 /// Smaller copies are over before their stores could make a difference.
 const WORTH_CHOOSING: usize = 2048;
 /// So many bytes at the start of each lap always take ordinary stores, which are timed. Elsewhere,
 /// their time would depend on how the last lap was written.
 const PROBE: usize = 8192;
-/// Streaming beats this on any machine.
-const SLOW_BYTES_PER_NANOSECOND: u128 = 5;
+/// Ordinary stores at this many bytes a nanosecond need no rival, since the reader of streamed ones
+/// has to go to memory.
+const FAST_ENOUGH: f32 = 18.0;
 const LINE: usize = 64;
 
 /// Which stores a bulk area gets.
 #[derive(Default)]
 pub(super) struct Stores {
-    /// How many probes in a row were slow. It takes two, since an interrupt can spoil one.
-    slow: u8,
+    /// Up to three. It takes two results to turn it, since an interrupt can spoil one.
+    for_streaming: u8,
     /// The next copy starts a lap.
     pub(super) probing: bool,
+    /// The rate of a slow probe, which the next bytes are streamed to compare with.
+    to_beat: Option<f32>,
 }
 
 impl Stores {
-    fn record(&mut self, length: usize, time: Duration) {
-        let slow = time.as_nanos() * SLOW_BYTES_PER_NANOSECOND > length as u128;
-        self.slow = if slow { self.slow.saturating_add(1) } else { 0 };
+    fn record(&mut self, streaming_won: bool) {
+        self.for_streaming = match streaming_won {
+            true => 3.min(self.for_streaming + 1),
+            false => self.for_streaming.saturating_sub(1),
+        };
     }
 
     fn streams(&self) -> bool {
-        self.slow >= 2
+        self.for_streaming >= 2
     }
 
     /// # Safety
     /// As for [`ptr::copy_nonoverlapping`].
     unsafe fn copy(&mut self, target: *mut u8, source: *const u8, length: usize) {
-        let mut probed = 0;
+        // SAFETY: each part is of what the caller vouches for, and at least `WORTH_CHOOSING` long.
+        let copy = |streaming, part: Range<usize>| unsafe {
+            copy(streaming, target.add(part.start), source.add(part.start), part.len());
+        };
+        let mut rest = 0..length;
         if std::mem::take(&mut self.probing) {
-            probed = if length < PROBE + WORTH_CHOOSING { length } else { PROBE };
-            let start = Instant::now();
-            // SAFETY: part of what the caller vouches for.
-            unsafe { copy(false, target, source, probed) };
-            fence(Ordering::SeqCst);
-            self.record(probed, start.elapsed());
+            rest.start = if length < PROBE + WORTH_CHOOSING { length } else { PROBE };
+            let ordinary = rate(rest.start, || copy(false, 0..rest.start));
+            self.to_beat = Some(ordinary).filter(|&rate| rate < FAST_ENOUGH);
+            if self.to_beat.is_none() {
+                self.record(false);
+            }
         }
-        if probed < length {
-            // SAFETY: the rest of it.
-            unsafe { copy(self.streams(), target.add(probed), source.add(probed), length - probed) }
+        if rest.is_empty() {
+            return;
+        }
+        match self.to_beat.take() {
+            Some(ordinary) => self.record(rate(rest.len(), || copy(true, rest)) > ordinary),
+            None => copy(self.streams(), rest),
         }
     }
+}
+
+/// In bytes a nanosecond, until the last store has been made.
+#[expect(clippy::cast_precision_loss, reason = "a payload is at most 64 KiB")]
+fn rate(length: usize, copy: impl FnOnce()) -> f32 {
+    let start = Instant::now();
+    copy();
+    fence(Ordering::SeqCst);
+    length as f32 / start.elapsed().as_secs_f32() / 1e9
 }
 
 /// The place for one payload, filled from its start.
@@ -104,13 +126,13 @@ unsafe fn copy(streaming: bool, target: *mut u8, source: *const u8, length: usiz
     let head = target.align_offset(LINE);
     let lines = (length - head) / LINE;
     let tail = head + lines * LINE;
-    // SAFETY: head, lines and tail make up what the caller vouches for; AVX-512 is checked for.
+    // SAFETY: head, lines and tail make up what the caller vouches for; AVX is checked for.
     unsafe {
         ptr::copy_nonoverlapping(source, target, head);
         let (to, from) = (target.add(head), source.add(head));
         if streaming {
             stream_lines(to.cast(), from.cast(), lines);
-        } else if is_x86_feature_detected!("avx512f") {
+        } else if is_x86_feature_detected!("avx") {
             store_lines(to.cast(), from.cast(), lines);
         } else {
             ptr::copy_nonoverlapping(from, to, lines * LINE);
@@ -121,11 +143,11 @@ unsafe fn copy(streaming: bool, target: *mut u8, source: *const u8, length: usiz
 
 /// # Safety
 /// `target` is aligned, and both hold `lines` lines.
-#[target_feature(enable = "avx512f")]
-unsafe fn store_lines(target: *mut __m512i, source: *const __m512i, lines: usize) {
-    for line in 0..lines {
+#[target_feature(enable = "avx")]
+unsafe fn store_lines(target: *mut __m256i, source: *const __m256i, lines: usize) {
+    for part in 0..lines * (LINE / size_of::<__m256i>()) {
         // SAFETY: in bounds. Volatile, or the compiler would turn the loop back into `memcpy`.
-        unsafe { target.add(line).write_volatile(source.add(line).read_unaligned()) }
+        unsafe { target.add(part).write_volatile(source.add(part).read_unaligned()) }
     }
 }
 
@@ -160,12 +182,26 @@ mod tests {
     }
 
     #[test]
-    fn one_slow_sample_changes_nothing_and_two_do() {
+    fn one_result_changes_nothing_and_two_do() {
         let mut stores = Stores::default();
-        let streams = [230, 3500, 230, 3500, 3500, 3500, 230].map(|nanos| {
-            stores.record(PROBE, Duration::from_nanos(nanos));
-            stores.streams()
+        let streams = [0, 1, 0, 1, 1, 1, 1, 0, 0].map(|won| {
+            stores.record(won == 1);
+            u8::from(stores.streams())
         });
-        assert_eq!(streams, [false, false, false, false, true, true, false]);
+        assert_eq!(streams, [0, 0, 0, 0, 1, 1, 1, 1, 0]);
+    }
+
+    #[test]
+    fn a_probe_and_its_rival_copy_everything() {
+        let source: Vec<u8> = (1..=251).cycle().take(3 * PROBE).collect();
+        for length in [WORTH_CHOOSING, PROBE + 1, PROBE + WORTH_CHOOSING, 3 * PROBE] {
+            for (probing, to_beat) in [(true, None), (false, Some(0.0))] {
+                let (mut stores, mut target) =
+                    (Stores { probing, to_beat, for_streaming: 0 }, vec![0; length]);
+                // SAFETY: both hold `length` bytes.
+                unsafe { stores.copy(target.as_mut_ptr(), source.as_ptr(), length) };
+                assert_eq!(target, source[..length]);
+            }
+        }
     }
 }

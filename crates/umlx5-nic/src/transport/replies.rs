@@ -11,7 +11,7 @@ use umlx5_hw::qp::Service;
 
 use super::packet::{Manner, Packet, Verdict};
 use super::retry::Setback;
-use super::split::Landing;
+use super::split::{Landing, MIN_SPLIT};
 use crate::Fault;
 use crate::engine::{Engine, Scratch};
 use crate::key::Keys;
@@ -42,6 +42,11 @@ impl Sent {
             blocks: 0,
             signalled: false,
         }
+    }
+
+    #[inline]
+    pub(super) fn is_part_of_large(&self) -> bool {
+        self.position.offset + self.packet.remaining >= MIN_SPLIT
     }
 
     /// How long a responder may need for it, at 4 GB/s.
@@ -78,7 +83,10 @@ impl Engine {
                 }
                 match Verdict::decode(verdict) {
                     Verdict::Done if sent.packet.brings_data() => {
-                        self.land(&sent, self.neighbours[index].reply_payload())
+                        self.land(&sent, self.neighbours[index].reply_payload());
+                        if sent.is_part_of_large() {
+                            self.neighbours[index].count_fetched(sent.packet.length);
+                        }
                     }
                     Verdict::Done if sent.packet.manner == Manner::Asking => {
                         self.note_landing(&sent, self.neighbours[index].reply_payload())

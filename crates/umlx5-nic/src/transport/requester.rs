@@ -454,7 +454,7 @@ impl Requester<'_> {
         let sent = self.qp.send.state.launch(wqe, packet, 1);
         neighbour.pace.sent(packet.length, packet.opcode.is_plain_copy());
         neighbour.count(&self.core.member, packet.opcode, packet.length);
-        let large = sent.position.offset + packet.remaining >= MIN_SPLIT;
+        let large = sent.is_part_of_large() && !packet.brings_data();
         // Last, since whatever follows a store to the peer's line may have to wait for it.
         neighbour.send(packet.encode(), sent);
         if large {

@@ -13,6 +13,7 @@ use super::packet::{Manner, Packet};
 use super::requester::{Requester, Step, Stop};
 use super::wqe::{Message, Wqe};
 use crate::memory::{Piece, Pieces};
+use crate::neighbour::Neighbour;
 
 /// Below this, the two system calls and the wait between messages cost more than a second copy.
 pub(crate) const MIN_SPLIT: usize = 128 << 10;
@@ -112,5 +113,14 @@ impl Requester<'_> {
     ) {
         let more_waits = remaining != 0 || self.qp.posted_from(wqe.control.index()) > wqe.blocks;
         self.neighbours[index].trials.count(length, more_waits, std::time::Instant::now);
+    }
+}
+
+impl Neighbour {
+    /// Tells the trials of a reply to a large read. The requests go out far ahead, so they say nothing,
+    /// and nor do the replies that still come once splitting has taken over.
+    pub(super) fn count_fetched(&mut self, length: usize) {
+        let length = if self.trials.favour_splitting() { 0 } else { length };
+        self.trials.count(length, self.sent.len() > 1, std::time::Instant::now);
     }
 }

@@ -3,13 +3,16 @@
 //! That depends on whether the two cores share a cache and on how warm the buffers are, and both
 //! change as a program runs. So a stream is timed in windows, and now and then tries the other way.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// A window is timed only after this much, by when a change of way has stopped showing.
 const SETTLING: usize = 6 << 20;
 const TIMED: usize = 8 << 20;
 /// One window in this many tries the slower way.
 const TRIAL_EVERY: u32 = 48;
+/// A program that posts again within this is streaming. Its queue may still be empty each time, since
+/// posting does the copy.
+const PAUSE: Duration = Duration::from_micros(50);
 
 #[derive(Default)]
 pub(crate) struct Trials {
@@ -20,6 +23,8 @@ pub(crate) struct Trials {
     windows: u32,
     bytes: usize,
     timed_from: Option<Instant>,
+    /// When the send queue ran out of work.
+    idle_from: Option<Instant>,
 }
 
 impl Trials {
@@ -28,12 +33,14 @@ impl Trials {
         self.splitting
     }
 
-    /// Counts part of a large message. Unless more work was waiting, the time says nothing.
+    /// Counts part of a large message. A window with a pause in it says nothing, and begins again.
     #[inline]
-    pub(super) fn count(&mut self, length: usize, more_waits: bool, now: impl FnOnce() -> Instant) {
+    pub(super) fn count(&mut self, length: usize, more_waits: bool, now: impl Fn() -> Instant) {
+        let has_paused = self.idle_from.is_some_and(|idle| now() - idle > PAUSE);
+        self.idle_from = (!more_waits).then(&now);
         self.bytes += length;
         match self.timed_from {
-            _ if !more_waits => (self.bytes, self.timed_from) = (0, None),
+            _ if has_paused => (self.bytes, self.timed_from) = (0, None),
             None if self.bytes >= SETTLING => (self.bytes, self.timed_from) = (0, Some(now())),
             Some(start) if self.bytes >= TIMED => {
                 let rates = &mut self.rates[usize::from(self.splitting)];
@@ -59,8 +66,6 @@ impl Trials {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     /// Streams 4 GiB, and returns the share that was split.
@@ -81,5 +86,17 @@ mod tests {
         assert!(stream(&mut trials, &mut now, [28, 38]) < 0.2);
         assert!(stream(&mut trials, &mut now, [28, 38]) < 0.05);
         assert!(stream(&mut trials, &mut now, [60, 38]) > 0.95);
+    }
+
+    #[test]
+    fn a_stream_is_timed_even_if_its_queue_never_fills() {
+        for (gap, is_timed) in [(PAUSE / 2, true), (PAUSE * 2, false)] {
+            let (mut trials, mut now) = (Trials::default(), Instant::now());
+            for part in 0..(2 * SETTLING + TIMED) >> 16 {
+                now += if part % 16 == 0 { gap } else { Duration::from_micros(5) };
+                trials.count(64 << 10, part % 16 != 15, || now);
+            }
+            assert_eq!(trials.favour_splitting(), is_timed);
+        }
     }
 }
