@@ -22,6 +22,7 @@ mod neighbour;
 mod qp;
 mod remark;
 mod roce;
+mod seat;
 mod segment;
 mod signature;
 mod srq;

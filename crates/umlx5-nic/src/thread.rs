@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use crate::card::Shared;
 use crate::engine::{Engine, Runner};
+use crate::seat::Seat;
 
 /// How soon it is noticed that a program has stopped polling. Each look interrupts the program, so
 /// they get rarer the longer it goes on.
@@ -58,11 +59,15 @@ pub(crate) fn start(shared: &Arc<Shared>) -> io::Result<JoinHandle<()>> {
         let _life = shared.member.live();
         started.wait();
         prefer_short_turns();
-        let mut covered = Duration::ZERO;
+        let (mut covered, mut seat) = (Duration::ZERO, Seat::default());
         while !shared.closing.load(Ordering::SeqCst) {
             if let Some(answerer) = shared.answerer.get() {
                 shared.member.answer(answerer);
             }
+            let now = Instant::now();
+            seat.choose(now, || {
+                shared.try_run(|engine| engine.watch.is_ringing(now)) == Some(true)
+            });
             turn(&shared, &mut covered);
         }
     })?;

@@ -20,6 +20,7 @@ const PER_PASS: usize = 4;
 /// How many sweeps a suspect stays one after its last work.
 const PROBATION: u64 = 20;
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
+const RINGING: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub(crate) struct Watch {
@@ -51,6 +52,11 @@ impl Watch {
     #[inline]
     pub(crate) fn has_suspects(&self) -> bool {
         !self.suspects.is_empty()
+    }
+
+    /// Whether the program has rung its own doorbell lately.
+    pub(crate) fn is_ringing(&self, now: Instant) -> bool {
+        self.last_rung.is_some_and(|rung| now - rung < RINGING)
     }
 
     /// How long the thread may sleep: the longer no doorbell has been rung, the longer.
