@@ -109,10 +109,14 @@ pub(crate) fn work_off(shared: &Shared, is_called: impl Fn() -> bool) -> Option<
     let (mut moved, mut last_work) = (0, Instant::now());
     loop {
         let now = Instant::now();
-        let (now_moved, nap) = shared.run(pass_and_tick);
+        let ((now_moved, nap), is_ringing) =
+            shared.run(|engine| (pass_and_tick(engine), engine.watch.is_ringing(now)));
         if now_moved != 0 {
             (moved, last_work) = (moved + now_moved, Instant::now());
         } else if moved < STREAM || last_work.elapsed() > LINGER {
+            return Some(nap);
+        } else if is_ringing {
+            // Such a program never yields back, so it would keep the processor until the next tick.
             return Some(nap);
         } else {
             std::thread::yield_now();
