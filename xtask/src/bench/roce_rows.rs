@@ -17,9 +17,9 @@ use crate::{perftest, setup};
 const REGISTRATION: &str = "ibv_reg_mr";
 /// Each program, with its size and its count.
 const IN_GUEST: [(&str, u32, u32); 7] = [
-    ("ib_write_bw", MIB, 20),
-    ("ib_read_bw", MIB, 20),
-    ("ib_send_bw", MIB, 20),
+    ("ib_write_bw", MIB, 150),
+    ("ib_read_bw", MIB, 150),
+    ("ib_send_bw", MIB, 150),
     ("ib_write_lat", 8, 2000),
     ("ib_read_lat", 8, 2000),
     ("ib_send_lat", 8, 2000),

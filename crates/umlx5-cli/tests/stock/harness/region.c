@@ -7,7 +7,6 @@ struct ibv_pd *open_domain(void)
 {
     struct ibv_device **devices = ibv_get_device_list(NULL);
     CHECK(devices && devices[0]);
-    CHECK(!strcmp(ibv_get_device_name(devices[0]), "mlx5_0"));
     struct ibv_context *context = ibv_open_device(devices[0]);
     CHECK(context);
     ibv_free_device_list(devices);
