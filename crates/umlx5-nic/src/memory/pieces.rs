@@ -54,6 +54,8 @@ struct Signatures {
     passages: Vec<Passage>,
     /// What moving the pieces has found, until it is reported.
     bad_fields: RefCell<Vec<SignatureCqe>>,
+    /// Blocks and fields are put together here, so that the link can choose how to store them.
+    staged: RefCell<Vec<u8>>,
 }
 
 impl Pieces {
@@ -162,11 +164,22 @@ impl Pieces {
             unsafe {
                 match piece.care {
                     Care::Plain => room.append(piece.address, piece.length),
+                    Care::Signed(_) => self.gather_signed(piece, &mut room)?,
                     _ => self.exchange(piece, room.take(piece.length), false)?,
                 }
             }
         }
         Ok(())
+    }
+
+    #[inline(never)]
+    fn gather_signed(&self, piece: &Piece, room: &mut Room<'_>) -> Result<(), Inaccessible> {
+        let mut staged = self.1.staged.borrow_mut();
+        let length = staged.len().max(piece.length);
+        staged.resize(length, 0);
+        let address = staged.as_mut_ptr().expose_provenance();
+        // SAFETY: the buffer is ours, and at least as long as the piece.
+        unsafe { self.exchange(piece, address, false).map(|()| room.append(address, piece.length)) }
     }
 
     /// Fills `bytes` from the pieces.
