@@ -7,6 +7,7 @@
 //! All state lives in one `Engine` behind one lock. Whoever posts or polls runs it; a thread that
 //! otherwise sleeps runs it for a program that does neither.
 
+mod breath;
 mod card;
 mod command;
 mod cq;

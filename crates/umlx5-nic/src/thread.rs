@@ -11,6 +11,7 @@ use std::sync::{Arc, Barrier};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use crate::breath::Breath;
 use crate::card::Shared;
 use crate::engine::{Engine, Runner};
 use crate::seat::Seat;
@@ -21,8 +22,6 @@ const COVERED_NAPS: RangeInclusive<Duration> = Duration::from_millis(1)..=Durati
 /// How many packets since waking make a stream, and how long a gap ends it.
 const STREAM: usize = 4;
 const LINGER: Duration = Duration::from_micros(50);
-/// Looking at a ring takes its next line from the writer, so a stream is given time to get ahead.
-const BREATH: Duration = Duration::from_micros(2);
 
 /// Tells the thread whether the program is polling. Lost counts do no harm.
 #[derive(Default)]
@@ -106,7 +105,7 @@ fn turn(shared: &Shared, covered: &mut Duration) {
 /// Runs the engine until it has nothing to do, and returns how long it can then rest. Returns `None`
 /// as soon as the card closes or `is_called` away.
 pub(crate) fn work_off(shared: &Shared, is_called: impl Fn() -> bool) -> Option<Duration> {
-    let (mut moved, mut last_work) = (0, Instant::now());
+    let (mut moved, mut last_work, mut breath) = (0, Instant::now(), Breath::new());
     loop {
         let now = Instant::now();
         let ((now_moved, nap), is_ringing) =
@@ -121,7 +120,8 @@ pub(crate) fn work_off(shared: &Shared, is_called: impl Fn() -> bool) -> Option<
         } else {
             std::thread::yield_now();
         }
-        while moved >= STREAM && now.elapsed() < BREATH {
+        let pause = breath.after(now_moved);
+        while moved >= STREAM && now.elapsed() < pause {
             std::hint::spin_loop();
         }
         if shared.closing.load(Ordering::SeqCst) || is_called() {
