@@ -201,14 +201,13 @@ impl Pieces {
             let piece = Piece { address: piece.address + skipped, length, ..*piece };
             let part = bytes.split_off_mut(..length).expect("no longer than the rest");
             skip -= skipped;
-            let target = part.as_mut_ptr();
+            let target = part.as_mut_ptr().expose_provenance();
             // SAFETY: a plain piece is readable, and `part` is as long.
             unsafe {
                 match piece.care {
-                    Care::Plain => {
-                        target.copy_from(ptr::with_exposed_provenance(piece.address), piece.length);
-                    }
-                    _ => self.exchange(&piece, target.expose_provenance(), false)?,
+                    // `memcpy` is three times slower on AMD's cores when headers put the two out of line.
+                    Care::Plain => _ = Guard::none().copy(target, piece.address, piece.length),
+                    _ => self.exchange(&piece, target, false)?,
                 }
             }
         }
