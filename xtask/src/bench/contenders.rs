@@ -201,8 +201,26 @@ pub(super) fn probe(mut command: Command, name: &str, length: Option<u32>) -> Re
     figure.with_context(|| format!("no result in {outcome}"))
 }
 
-/// From the overall message rate, which ends each line. A latency test counts one way as a message.
+/// From the overall message rate or the overall time, whichever is printed with more digits. A latency
+/// test counts one way as a message.
 fn ucx_seconds_each(report: &str) -> Option<f64> {
-    let rate: f64 = report.lines().rev().find_map(|line| line.rsplit(',').next()?.parse().ok())?;
-    Some(rate.recip()).filter(|seconds| seconds.is_normal())
+    let figures =
+        |line: &str| line.split(',').map(|it| it.parse().ok()).collect::<Option<Vec<f64>>>();
+    let [_, _, _, microseconds, .., rate] = report.lines().rev().find_map(figures)?[..] else {
+        return None;
+    };
+    let seconds = if rate > 1e3 * microseconds { rate.recip() } else { 1e-6 * microseconds };
+    Some(seconds).filter(|seconds| seconds.is_normal())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn neither_quick_nor_slow_runs_of_ucx_are_rounded_away() {
+        let seconds = |line| ucx_seconds_each(&format!("iterations,latency\n{line}\n")).unwrap();
+        assert_eq!(seconds("9,0.01,0.03,0.031,1.0,1.0,32000000,32000000"), 1.0 / 32e6);
+        assert!((seconds("5,0.2,220000.0,220000.0,4654.5,4654.5,5,5") - 0.22).abs() < 1e-9);
+    }
 }
