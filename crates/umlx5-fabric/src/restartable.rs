@@ -125,7 +125,7 @@ impl<'a> Guard<'a> {
         let mut done = 0;
         // SAFETY: the parts lie within what the caller vouches for, and AVX is checked for.
         unsafe {
-            if length >= 8 * STRIDE && is_x86_feature_detected!("avx") {
+            if length >= 7 * STRIDE && is_x86_feature_detected!("avx") {
                 let head = target.wrapping_neg() % 64;
                 let strides = (length - head) / STRIDE * STRIDE;
                 self.copy_bytes(target, source, head)?;
@@ -152,7 +152,7 @@ impl<'a> Guard<'a> {
         }
     }
 
-    /// A third faster than `rep movsb` on lines that another core has just written.
+    /// Faster than `rep movsb` on lines that another core has just written.
     ///
     /// # Safety
     /// As for [`Self::copy`], and `length` is a multiple of [`STRIDE`].

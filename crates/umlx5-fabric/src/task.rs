@@ -29,29 +29,22 @@ pub(crate) fn pid_namespace() -> Option<u64> {
     (shown_as == std::process::id()).then_some(namespace)
 }
 
-/// The fields of a `stat` file with these `numbers`, counted as in proc(5), from 3 on.
-pub(crate) fn stat_fields<const N: usize>(
-    directory: &str,
-    numbers: [usize; N],
-) -> io::Result<[String; N]> {
-    let stat = fs::read(format!("/proc/{directory}/stat"))?;
+/// Field `number` of a `stat` file, counted as in proc(5), from 3 on.
+pub fn field_of_stat(stat: &[u8], number: usize) -> Option<String> {
     // The command's name comes before, and may hold anything.
     let fields = stat.rsplit(|&byte| byte == b')').next().unwrap_or_default();
-    let fields = String::from_utf8_lossy(fields);
-    let field = |number: usize| fields.split_whitespace().nth(number - 3).unwrap_or_default();
-    Ok(numbers.map(|number| field(number).to_owned()))
+    String::from_utf8_lossy(fields).split_whitespace().nth(number - 3).map(str::to_owned)
 }
 
-/// Where this process's main thread is, if it is running.
-pub fn main_thread_processor() -> Option<usize> {
-    let [state, processor] = stat_fields("self", [3, 39]).ok()?;
-    processor.parse().ok().filter(|_| state == "R")
+pub(crate) fn stat_field(directory: &str, number: usize) -> io::Result<String> {
+    let stat = fs::read(format!("/proc/{directory}/stat"))?;
+    field_of_stat(&stat, number).ok_or(io::ErrorKind::InvalidData.into())
 }
 
 /// Whether a thread is known to be stopped, asleep or gone, and so in the middle of no copy.
 pub(crate) fn is_at_rest(pid: u32, thread: u32) -> bool {
-    match stat_fields(&format!("{pid}/task/{thread}"), [3]) {
-        Ok([state]) => !matches!(state.as_str(), "R" | "D" | ""),
+    match stat_field(&format!("{pid}/task/{thread}"), 3) {
+        Ok(state) => !matches!(state.as_str(), "R" | "D"),
         Err(error) => matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)),
     }
 }

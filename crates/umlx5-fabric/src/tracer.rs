@@ -20,8 +20,7 @@ pub fn tracer_token() -> io::Result<String> {
 fn token_of(pid: &str) -> io::Result<String> {
     const START_TIME: usize = 22;
     let namespace = task::pid_namespace().unwrap_or(0);
-    let [start] = task::stat_fields(pid, [START_TIME])?;
-    Ok(format!("{pid}:{start}:{namespace}"))
+    Ok(format!("{pid}:{}:{namespace}", task::stat_field(pid, START_TIME)?))
 }
 
 /// Names the tracer, if it still runs. Without Yama, or without this, the rings carry everything.

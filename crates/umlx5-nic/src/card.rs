@@ -19,6 +19,7 @@ use crate::inject::{Injection, Memlock, Plan};
 use crate::memory::Maps;
 use crate::model::{Choice, ChoiceError};
 use crate::roce::{self, Capture, PCAP_VAR, Socket};
+use crate::seat::Seat;
 use crate::thread::{self, Polls};
 use crate::{Inventory, MemoryChange, PrivateFd, Remark, Segment, Steering, Witness};
 
@@ -137,7 +138,9 @@ impl Card {
             Maps::open().map_err(|cause| OpenError::System("read /proc/self/maps", cause))?;
         let member = Arc::new(Member::join(fabric, device)?);
         let mut engine = Engine::new(&member, device, caps, Instant::now());
-        let mut descriptors = vec![maps.file.clone()];
+        let seat =
+            Seat::open().map_err(|cause| OpenError::System("read /proc/self/stat", cause))?;
+        let mut descriptors = vec![maps.file.clone(), seat.stat.clone()];
         if let Some(path) = std::env::var_os(PCAP_VAR).filter(|path| !path.is_empty()) {
             let capture = Capture::open(path.as_ref())
                 .map_err(|cause| OpenError::System("open the capture file", cause))?;
@@ -161,7 +164,7 @@ impl Card {
             member,
         });
         let unstarted = |cause| OpenError::System("start a thread", cause);
-        let thread = Some(thread::start(&shared).map_err(unstarted)?);
+        let thread = Some(thread::start(&shared, seat).map_err(unstarted)?);
         let (memlock, firmware_time) = Default::default();
         let mut card =
             Self { shared, maps, memlock, firmware_time, thread, listener: None, descriptors };

@@ -51,22 +51,20 @@ impl Polls {
 }
 
 /// Starts the thread, and returns once peers can tell that the member lives.
-pub(crate) fn start(shared: &Arc<Shared>) -> io::Result<JoinHandle<()>> {
+pub(crate) fn start(shared: &Arc<Shared>, mut seat: Seat) -> io::Result<JoinHandle<()>> {
     let has_started = Arc::new(Barrier::new(2));
     let (shared, started) = (shared.clone(), has_started.clone());
     let thread = umlx5_hw::spawn_quiet("umlx5-card", move || {
         let _life = shared.member.live();
         started.wait();
         prefer_short_turns();
-        let (mut covered, mut seat) = (Duration::ZERO, Seat::default());
+        let mut covered = Duration::ZERO;
         while !shared.closing.load(Ordering::SeqCst) {
             if let Some(answerer) = shared.answerer.get() {
                 shared.member.answer(answerer);
             }
             let now = Instant::now();
-            seat.choose(now, || {
-                shared.try_run(|engine| engine.watch.is_ringing(now)) == Some(true)
-            });
+            seat.choose(now, || shared.try_run(|engine| engine.watch.is_ringing(now)));
             turn(&shared, &mut covered);
         }
     })?;

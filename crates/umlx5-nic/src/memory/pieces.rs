@@ -205,6 +205,7 @@ impl Pieces {
             // SAFETY: a plain piece is readable, and `part` is as long.
             unsafe {
                 match piece.care {
+                    Care::Plain if length == 0 => {}
                     // `memcpy` is three times slower on AMD's cores when headers put the two out of line.
                     Care::Plain => _ = Guard::none().copy(target, piece.address, piece.length),
                     _ => self.exchange(&piece, target, false)?,

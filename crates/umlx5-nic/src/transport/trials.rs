@@ -13,6 +13,8 @@ const TRIAL_EVERY: u32 = 48;
 /// A program that posts again within this is streaming. Its queue may still be empty each time, since
 /// posting does the copy.
 const PAUSE: Duration = Duration::from_micros(50);
+/// A trial that pauses this often is given up, since its way may be what makes the pauses.
+const RESTARTS: u32 = 4;
 
 #[derive(Default)]
 pub(crate) struct Trials {
@@ -21,6 +23,7 @@ pub(crate) struct Trials {
     /// processor can spoil one.
     rates: [[f64; 2]; 2],
     windows: u32,
+    restarts: u32,
     bytes: usize,
     timed_from: Option<Instant>,
     /// When the send queue ran out of work.
@@ -40,7 +43,7 @@ impl Trials {
         self.idle_from = (!more_waits).then(&now);
         self.bytes += length;
         match self.timed_from {
-            _ if has_paused => (self.bytes, self.timed_from) = (0, None),
+            _ if has_paused => self.restart_window(),
             None if self.bytes >= SETTLING => (self.bytes, self.timed_from) = (0, Some(now())),
             Some(start) if self.bytes >= TIMED => {
                 let rates = &mut self.rates[usize::from(self.splitting)];
@@ -57,9 +60,21 @@ impl Trials {
         (self.bytes, self.timed_from) = (0, None);
     }
 
-    fn next_window(&mut self) {
+    fn is_splitting_quicker(&self) -> bool {
         let [carried, split] = self.rates.map(|[last, before]| last.max(before));
-        self.splitting = (split > carried) != self.windows.is_multiple_of(TRIAL_EVERY);
+        split > carried
+    }
+
+    fn restart_window(&mut self) {
+        (self.bytes, self.timed_from, self.restarts) = (0, None, self.restarts.saturating_add(1));
+        if self.restarts >= RESTARTS {
+            self.splitting = self.is_splitting_quicker();
+        }
+    }
+
+    fn next_window(&mut self) {
+        self.splitting = self.is_splitting_quicker() != self.windows.is_multiple_of(TRIAL_EVERY);
+        self.restarts = 0;
         (self.windows, self.bytes, self.timed_from) = (self.windows.wrapping_add(1), 0, None);
     }
 }
@@ -86,6 +101,18 @@ mod tests {
         assert!(stream(&mut trials, &mut now, [28, 38]) < 0.2);
         assert!(stream(&mut trials, &mut now, [28, 38]) < 0.05);
         assert!(stream(&mut trials, &mut now, [60, 38]) > 0.95);
+    }
+
+    #[test]
+    fn a_trial_that_only_pauses_is_given_up() {
+        let (mut trials, mut now) = (Trials::default(), Instant::now());
+        let was_split = |_: &u32| {
+            let split = trials.favour_splitting();
+            now += if split { PAUSE * 2 } else { PAUSE / 2 };
+            trials.count(1 << 20, false, || now);
+            split
+        };
+        assert!((1..100).contains(&(0..4096).filter(was_split).count()));
     }
 
     #[test]
