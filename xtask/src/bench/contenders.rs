@@ -205,7 +205,7 @@ pub(super) fn probe(mut command: Command, name: &str, length: Option<u32>) -> Re
 /// test counts one way as a message.
 fn ucx_seconds_each(report: &str) -> Option<f64> {
     let figures =
-        |line: &str| line.split(',').map(|it| it.parse().ok()).collect::<Option<Vec<f64>>>();
+        |line: &str| line.split(',').map(|it| it.trim().parse().ok()).collect::<Option<Vec<f64>>>();
     let [_, _, _, microseconds, .., rate] = report.lines().rev().find_map(figures)?[..] else {
         return None;
     };
@@ -221,6 +221,6 @@ mod tests {
     fn neither_quick_nor_slow_runs_of_ucx_are_rounded_away() {
         let seconds = |line| ucx_seconds_each(&format!("iterations,latency\n{line}\n")).unwrap();
         assert_eq!(seconds("9,0.01,0.03,0.031,1.0,1.0,32000000,32000000"), 1.0 / 32e6);
-        assert!((seconds("5,0.2,220000.0,220000.0,4654.5,4654.5,5,5") - 0.22).abs() < 1e-9);
+        assert!((seconds("   5,0.2,220000.0,220000.0,4654.5,4654.5,5,5") - 0.22).abs() < 1e-9);
     }
 }
