@@ -84,8 +84,17 @@ pub(super) struct Client {
     weight: usize,
     /// No reply can reach it any more.
     pub(super) has_hung_up: bool,
-    /// Its requests are left unread for now.
-    pub(super) is_held: bool,
+    pub(super) company: Company,
+}
+
+/// What the other clients mean for one's requests.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Company {
+    #[default]
+    None,
+    Living,
+    /// One has hung up, so this one's requests are left unread for now.
+    Departing,
 }
 
 fn weight(header: &RequestHeader) -> usize {
@@ -96,7 +105,7 @@ impl Client {
     pub(super) fn new(socket: UnixStream) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         rustix::net::sockopt::set_socket_send_buffer_size(&socket, SOCKET_BUFFER)?;
-        let (unread, upload, output, sent, weight, has_hung_up, is_held) = Default::default();
+        let (unread, upload, output, sent, weight, has_hung_up, company) = Default::default();
         let (stage, input, ready) = (Stage::Greeted, vec![0; INPUT].into(), PollFlags::OUT);
         let mut client = Self {
             socket,
@@ -109,7 +118,7 @@ impl Client {
             ready,
             weight,
             has_hung_up,
-            is_held,
+            company,
         };
         client.queue(Output::Negotiation(GREETING.into()));
         Ok(client)
@@ -125,7 +134,7 @@ impl Client {
     fn takes_input(&self) -> bool {
         let is_open = match self.stage {
             Stage::Over => false,
-            Stage::Transmission => !self.is_held,
+            Stage::Transmission => self.company != Company::Departing,
             _ => true,
         };
         is_open && (self.upload.is_some() || self.weight < MEMORY)
@@ -146,8 +155,16 @@ impl Client {
     /// Starts the requests that have come, as those of the client `index`. Says whether any bytes had.
     pub(super) fn receive(&mut self, index: usize, offer: &Offer, jobs: &mut Jobs) -> bool {
         let mut moved = false;
-        while self.takes_input() && (self.parse(index, offer, jobs) || self.read()) {
+        while self.takes_input() {
+            let has_parsed = self.parse(index, offer, jobs);
+            if !has_parsed && !self.read() {
+                break;
+            }
             moved = true;
+            // Only a look at the sockets tells whether another client hung up before this was sent.
+            if !has_parsed && self.company != Company::None && !self.unread.is_empty() {
+                break;
+            }
         }
         moved
     }

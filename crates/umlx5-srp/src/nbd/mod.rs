@@ -24,7 +24,7 @@ use slab::Slab;
 
 use crate::idle::Idle;
 use crate::{DiskInfo, Error, Initiator, MAX_TRANSFER, Result};
-use client::Client;
+use client::{Client, Company};
 use jobs::Jobs;
 use wire::{Offer, flag};
 
@@ -149,9 +149,13 @@ fn turn(clients: &mut Slab<Client>, jobs: &mut Jobs, offer: &Offer) -> bool {
     let mut moved = false;
     // Commands run in any order, and nobody can wait for those of a client that has hung up. Until
     // they have ended, they could undo a newer write.
-    let has_orphans = clients.iter().any(|(_, client)| client.has_hung_up);
+    let company = match clients.len() {
+        1 => Company::None,
+        _ if clients.iter().any(|(_, client)| client.has_hung_up) => Company::Departing,
+        _ => Company::Living,
+    };
     for (index, client) in clients.iter_mut() {
-        client.is_held = has_orphans && !client.has_hung_up;
+        client.company = if client.has_hung_up { Company::None } else { company };
         moved |= client.receive(index, offer, jobs);
     }
     while let Some(done) = jobs.disk.poll() {
