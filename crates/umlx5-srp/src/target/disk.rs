@@ -200,7 +200,13 @@ fn open_locked(path: &Path, read_only: bool) -> io::Result<File> {
     }
     // The kernel then refuses a device that is mounted.
     let flags = if kind.is_block_device() { OFlags::EXCL.bits().cast_signed() } else { 0 };
-    let file = File::options().read(true).write(!read_only).custom_flags(flags).open(path)?;
+    let opened = File::options().read(true).write(!read_only).custom_flags(flags).open(path);
+    let file = opened.map_err(|error| match error.kind() {
+        kind @ io::ErrorKind::ResourceBusy => {
+            io::Error::new(kind, "it is mounted, being served already, or in other exclusive use")
+        }
+        _ => error,
+    })?;
     match file.try_lock() {
         Ok(()) => Ok(file),
         Err(TryLockError::Error(error)) => Err(error),
