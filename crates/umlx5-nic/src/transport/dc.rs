@@ -22,7 +22,7 @@ use super::wqe::Wqe;
 use crate::Fault;
 use crate::engine::Engine;
 use crate::memory::Pieces;
-use crate::qp::{Blame, Qp};
+use crate::qp::Qp;
 
 /// A packet has no room for the access key, so the initiator compares it with the target's notice. If
 /// it is wrong, it sends this in place of the request, for the target to count and refuse.
@@ -165,11 +165,7 @@ impl Engine {
         let (paging, reports) = (&mut qp.receive.state.paging, &mut self.core.reports);
         let fault = paging.absorb(fault, packet.to, Side::Responder, &mut reports.events).err()?;
         *paging = Paging::Idle;
-        let is_to_blame = matches!(responder::blame(&fault), Blame::Receive);
-        qp.fail_claimed_receive(
-            if is_to_blame { fault.syndrome() } else { Syndrome::FLUSHED },
-            reports,
-        );
+        responder::abandon_receive(qp, &fault, reports);
         self.explain(packet.to, None, Some(Request::arrived(packet)), &fault);
         Some(Verdict::Refused(fault.nak()))
     }

@@ -19,6 +19,7 @@ use super::paging::Side;
 use super::scatter::Scattered;
 use super::wqe::List;
 use crate::Fault;
+use crate::cq::Reports;
 use crate::engine::{Core, Engine, Scratch};
 use crate::memory::{Piece, Pieces, read_payload};
 use crate::neighbour::Neighbours;
@@ -148,6 +149,13 @@ pub(super) fn blame(fault: &Fault) -> Blame {
         (_, Syndrome::REMOTE_INVALID_REQUEST) => Blame::Alarm(QpAlarm::InvalidRequest),
         _ => Blame::Alarm(QpAlarm::Fatal),
     }
+}
+
+/// Ends the receive that a refused message had claimed, on a target that goes on serving others.
+pub(super) fn abandon_receive(qp: &mut Qp, fault: &Fault, reports: &mut Reports) {
+    let is_to_blame = matches!(blame(fault), Blame::Receive);
+    let syndrome = if is_to_blame { fault.syndrome() } else { Syndrome::FLUSHED };
+    qp.fail_claimed_receive(syndrome, reports);
 }
 
 /// An unreliable connection takes up the sequence again with each message.

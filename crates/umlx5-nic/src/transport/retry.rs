@@ -24,6 +24,8 @@ enum Wait {
     #[default]
     None,
     Until(Instant),
+    /// An injected fault asks for it.
+    Delayed(Instant),
     /// The time-out is switched off.
     Forever,
 }
@@ -34,8 +36,6 @@ pub(crate) struct Retry {
     unanswered: u8,
     not_ready: u8,
     wait: Wait,
-    /// The wait is an injected one.
-    is_delayed: bool,
 }
 
 /// No tries are left.
@@ -49,11 +49,14 @@ impl Retry {
     }
 
     pub(super) fn is_delayed(&self) -> bool {
-        self.is_delayed
+        matches!(self.wait, Wait::Delayed(_))
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        if let Wait::Until(deadline) = self.wait { Some(deadline) } else { None }
+        match self.wait {
+            Wait::Until(deadline) | Wait::Delayed(deadline) => Some(deadline),
+            Wait::None | Wait::Forever => None,
+        }
     }
 
     #[inline]
@@ -68,10 +71,9 @@ impl Retry {
         context: &QpContext,
         now: Instant,
     ) -> Result<(), Exhausted> {
-        self.is_delayed = matches!(setback, Setback::Delayed(_));
         self.wait = match setback {
             Setback::Declined => Wait::None,
-            Setback::Delayed(time) => Wait::Until(now + time),
+            Setback::Delayed(time) => Wait::Delayed(now + time),
             Setback::Lost => {
                 self.unanswered += 1;
                 return self.expire(context);

@@ -87,9 +87,7 @@ impl Engine {
         *paging = Paging::Idle;
         let blame = responder::blame(&fault);
         self.explain(packet.to, Some(blame), Some(Request::arrived(packet)), &fault);
-        let syndrome =
-            if matches!(blame, Blame::Receive) { fault.syndrome() } else { Syndrome::FLUSHED };
-        qp.fail_claimed_receive(syndrome, &mut self.core.reports);
+        responder::abandon_receive(qp, &fault, &mut self.core.reports);
         let alarm = if let Blame::Alarm(alarm) = blame { alarm } else { QpAlarm::InvalidRequest };
         Some(self.refuse_xrc(packet.to, alarm, fault))
     }
