@@ -110,6 +110,9 @@ impl CompletionQueue {
     }
 
     /// Takes the next completion, or arranges for the task to be woken when there may be one.
+    ///
+    /// The waker may run inside any call on the device, so it must schedule its task, as the usual
+    /// runtimes do, and not poll it on the spot.
     pub fn poll_next(&self, context: &mut Context<'_>) -> Poll<Completion> {
         if let Some(completion) = self.poll() {
             return Poll::Ready(completion);
