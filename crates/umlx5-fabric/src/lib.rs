@@ -43,5 +43,5 @@ pub use restartable::{Guard, Interrupted, is_supported as has_restartable_sequen
 pub use segment::{Segment, Spot};
 pub use settings::Settings;
 pub use stake::Stake;
-pub use task::field_of_stat;
+pub use task::{field_of_stat, is_at_rest, thread_id};
 pub use tracer::{TRACER_VAR, tracer_token};

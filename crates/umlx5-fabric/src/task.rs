@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::{fs, io};
 
 /// The calling thread's id. A child of `fork` gets a fresh answer too.
-pub(crate) fn thread_id() -> u32 {
+pub fn thread_id() -> u32 {
     rustix::thread::gettid().as_raw_pid().cast_unsigned()
 }
 
@@ -42,7 +42,7 @@ pub(crate) fn stat_field(directory: &str, number: usize) -> io::Result<String> {
 }
 
 /// Whether a thread is known to be stopped, asleep or gone, and so in the middle of no copy.
-pub(crate) fn is_at_rest(pid: u32, thread: u32) -> bool {
+pub fn is_at_rest(pid: u32, thread: u32) -> bool {
     match stat_field(&format!("{pid}/task/{thread}"), 3) {
         Ok(state) => !matches!(state.as_str(), "R" | "D"),
         Err(error) => matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)),

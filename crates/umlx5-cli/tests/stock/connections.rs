@@ -50,6 +50,7 @@ cases! {
     destroying_under_load_leaks_nothing
     a_channel_is_readable_while_an_event_waits
     a_wait_can_be_interrupted_and_cancelled
+    a_reader_outlives_its_channel
     closing_a_channel_ends_what_is_on_it
     ports_are_shared_as_in_linux
     older_and_malformed_commands
@@ -70,14 +71,18 @@ fn slumber(process: Pid) -> Option<Vec<String>> {
     has_manager.then_some(counts)
 }
 
-/// Runs a server, and its client once it has gone to sleep: nothing else shows that it listens.
-fn run_pair(mut server: Command, mut client: Command) -> Result<[Outcome; 2]> {
+/// Starts a server, and waits until it has gone to sleep: nothing else shows that it listens.
+fn serve(mut server: Command) -> Result<Job> {
     let (server, earlier) = (Job::start(&mut server)?, Cell::new(None));
     server.wait_until(|| {
         let now = slumber(server.pid());
         now.is_some() & (earlier.replace(now.clone()) == now)
     });
-    crate::trouble::unremarked(job::finish_pair(server, Job::start(&mut client)?)?)
+    Ok(server)
+}
+
+fn run_pair(server: Command, mut client: Command) -> Result<[Outcome; 2]> {
+    crate::trouble::unremarked(job::finish_pair(serve(server)?, Job::start(&mut client)?)?)
 }
 
 fn stock(sandbox: &Sandbox, line: &str) -> Command {
@@ -114,6 +119,15 @@ pairs! {
     ib_atomic_bw in [normal]: "ib_atomic_bw -RF -n 50", "ib_atomic_bw -RF -n 50 127.0.0.1" => "MsgRate";
     ib_send_lat_ud in [normal]: "ib_send_lat -RF -n 50 -c UD", "ib_send_lat -RF -n 50 -c UD 127.0.0.1" => "t_min";
 }
+
+in_settings!(rping_hears_that_its_card_was_killed, [normal, second_rdma_core], |sandbox| {
+    let server = serve(stock(sandbox, "rping -s"))?;
+    let line = format!("fault --fabric fabric --pid {} kill-card", server.pid().as_raw_pid());
+    job::run(&mut sandbox.umlx5(&line))?;
+    let server = server.finish()?;
+    ensure!(server.stderr.contains("detected device removal"), "{server}");
+    Ok(())
+});
 
 const ROUNDS: u64 = 5;
 /// The size of rping's messages: an address, a key, and a length of 32 bits.

@@ -102,6 +102,13 @@ impl Manager {
         self.0.identity.guid
     }
 
+    /// Has its thread call `handler` once its card has failed, or at once if it has already.
+    pub fn on_card_death(&self, handler: impl FnOnce() + Send + 'static) {
+        let mut runtime = lock(&self.0.runtime);
+        runtime.on_card_death = Some(Box::new(handler));
+        runtime.wake();
+    }
+
     /// Says that the program has stopped polling the card, which must now wake for datagrams.
     pub fn expect_sleep(&self) {
         lock(&self.0.runtime).mailbox.arm();

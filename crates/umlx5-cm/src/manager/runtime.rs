@@ -28,6 +28,7 @@ pub(super) struct Runtime {
     pub(super) handlers: HashMap<CommId, Handler>,
     pub(super) listeners: HashMap<Ticket, (Binding, Greeter)>,
     pub(super) watches: HashMap<CommId, Watch>,
+    pub(super) on_card_death: Option<Box<dyn FnOnce() + Send>>,
     /// Those whose peers were found dead at the last look. What those had sent has come in since.
     bereaved: Vec<CommId>,
     next_look: Instant,
@@ -50,6 +51,7 @@ impl Runtime {
             handlers,
             listeners,
             watches,
+            on_card_death: None,
             bereaved,
             next_look,
             deliveries,
@@ -109,8 +111,12 @@ impl Runtime {
     pub(super) fn rouse(&self) {
         let sooner = self.deadline().is_some_and(|due| self.alarm.is_none_or(|alarm| due < alarm));
         if sooner || self.closing || !self.deliveries.is_empty() {
-            self.mailbox.reader.get().into_iter().for_each(Thread::unpark);
+            self.wake();
         }
+    }
+
+    pub(super) fn wake(&self) {
+        self.mailbox.reader.get().into_iter().for_each(Thread::unpark);
     }
 
     fn greeter(&self, service: ServiceId, arrival: &Arrival) -> Option<(Binding, Greeter)> {
@@ -127,6 +133,13 @@ pub(super) fn serve(runtime: &Mutex<Runtime>, owner: &Weak<Owner>) {
         let (mut locked, now) = (lock(runtime), Instant::now());
         if locked.closing {
             return;
+        }
+        if locked.mailbox.device.check_alive().is_err()
+            && let Some(handler) = locked.on_card_death.take()
+        {
+            drop(locked);
+            handler();
+            continue;
         }
         if locked.deliveries.is_empty() {
             locked.mailbox.arm();

@@ -11,19 +11,24 @@ use std::mem::offset_of;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use rustix::io::{self, Errno, ReadWriteFlags};
 use umlx5_cm::Manager;
-use umlx5_fabric::Fabric;
+use umlx5_fabric::{Fabric, is_at_rest, thread_id};
 use umlx5_soft::SoftDevice;
 
 use super::group::Group;
-use super::id::Id;
-use super::{Call, Outcome, valid};
+use super::id::{Id, Stage};
+use super::{Call, Outcome, events, valid};
 use crate::abi::rdma_cm::{Create, Destroy, Event, Migrate};
 use crate::abi::rdma_cma::event;
 use crate::context::word;
 use crate::process;
+
+/// How long the closing of a channel waits for its reader to go back to sleep.
+const SETTLING: Duration = Duration::from_millis(100);
+const SETTLING_NAP: Duration = Duration::from_micros(100);
 
 /// All that a process has of rdma_cm.
 #[derive(Default)]
@@ -36,11 +41,23 @@ impl Connections {
 
     /// Destroys the IDs of the channel `fd`, which is about to be closed.
     pub(crate) fn close(&self, fd: RawFd) {
+        self.let_reader_settle(fd);
         let mut table = self.table();
         table.channels.remove(&fd);
         table.ids.retain(|_, id| id.channel != fd);
         let Table { ids, groups, .. } = &mut *table;
         groups.retain(|_, group| ids.contains_key(&group.id));
+    }
+
+    /// Programs close a channel under the thread that reads it, and then exit. On a card, tearing
+    /// down takes so long that the thread is asleep by then, and does not notice.
+    fn let_reader_settle(&self, fd: RawFd) {
+        let reader = self.table().channels.get(&fd).and_then(|channel| channel.reader);
+        let Some(reader) = reader.filter(|&reader| reader != thread_id()) else { return };
+        let start = Instant::now();
+        while !is_at_rest(std::process::id(), reader) && start.elapsed() < SETTLING {
+            std::thread::sleep(SETTLING_NAP);
+        }
     }
 }
 
@@ -48,9 +65,17 @@ impl Connections {
 pub(super) struct Table {
     pub(super) ids: HashMap<u32, Id>,
     pub(super) groups: HashMap<u32, Group>,
-    channels: HashMap<RawFd, VecDeque<Queued>>,
+    channels: HashMap<RawFd, Channel>,
     issued: u32,
     manager: Option<Manager>,
+    is_card_dead: bool,
+}
+
+#[derive(Default)]
+struct Channel {
+    events: VecDeque<Queued>,
+    /// The thread that last asked for one.
+    reader: Option<u32>,
 }
 
 /// An event that the program has yet to get.
@@ -88,18 +113,30 @@ fn start_manager(fabric: &Path) -> Result<Manager, Box<dyn std::error::Error>> {
 
 impl Table {
     pub(super) fn open(&mut self, fd: RawFd) {
-        self.channels.insert(fd, VecDeque::new());
+        self.channels.insert(fd, Channel::default());
     }
 
     pub(super) fn manager(&mut self, call: &Call<'_>) -> Outcome<Manager> {
         if self.manager.is_none() {
-            self.manager = Some(start_manager(call.fabric).map_err(|error| {
+            let manager = self.manager.insert(start_manager(call.fabric).map_err(|error| {
                 // No errno could say this much.
                 let _ = writeln!(std::io::stderr(), "umlx5: cannot manage connections: {error}");
                 Errno::NODEV
             })?);
+            let connections = call.connections;
+            manager.on_card_death(move || connections.table().remove_device());
         }
-        self.manager.clone().ok_or(Errno::NODEV)
+        self.manager.clone().filter(|_| !self.is_card_dead).ok_or(Errno::NODEV)
+    }
+
+    /// Linux removes a card that has failed. It spares wildcard listeners for when the card is back,
+    /// which this one never is.
+    fn remove_device(&mut self) {
+        self.is_card_dead = true;
+        let bound = self.ids.iter().filter(|(_, id)| id.stage != Stage::Idle);
+        for handle in Vec::from_iter(bound.map(|(&handle, _)| handle)) {
+            self.report(handle, events::plain(event::DEVICE_REMOVAL));
+        }
     }
 
     /// A handle for an ID or a group. They stay small, since librdmacm indexes an array with an ID's,
@@ -122,8 +159,8 @@ impl Table {
     /// Queues an event for the ID `owner`.
     pub(super) fn push(&mut self, owner: u32, event: Event) {
         let Some(id) = self.ids.get(&owner) else { return };
-        if let Some(queue) = self.channels.get_mut(&id.channel) {
-            queue.push_back(Queued { owner, event });
+        if let Some(channel) = self.channels.get_mut(&id.channel) {
+            channel.events.push_back(Queued { owner, event });
             signal(id.channel, true);
         }
     }
@@ -141,7 +178,8 @@ impl Table {
         fd: RawFd,
         pick: impl Fn(&Queued) -> bool,
     ) -> VecDeque<Queued> {
-        let Some(queue) = self.channels.get_mut(&fd).filter(|queue| queue.iter().any(&pick)) else {
+        let queue = self.channels.get_mut(&fd).map(|channel| &mut channel.events);
+        let Some(queue) = queue.filter(|queue| queue.iter().any(&pick)) else {
             return VecDeque::new();
         };
         let (picked, rest) = queue.drain(..).partition(pick);
@@ -153,10 +191,11 @@ impl Table {
     /// Returns whether there was an event to give.
     pub(super) fn take_event(&mut self, call: &Call<'_>) -> Outcome<bool> {
         let response = call.response(call.input()?, offset_of!(Event, _reserved))?;
-        let queue = self.channels.get_mut(&call.fd).ok_or(Errno::BADF)?;
-        let Some(queued) = queue.pop_front() else { return Ok(false) };
+        let channel = self.channels.get_mut(&call.fd).ok_or(Errno::BADF)?;
+        channel.reader = Some(thread_id());
+        let Some(queued) = channel.events.pop_front() else { return Ok(false) };
         // A thread that waited for this event has used up the descriptor's count.
-        signal(call.fd, !queue.is_empty());
+        signal(call.fd, !channel.events.is_empty());
         if let Some(id) = self.ids.get_mut(&queued.owner) {
             id.reported += 1;
             id.backlog += u32::from(queued.newcomer().is_some());

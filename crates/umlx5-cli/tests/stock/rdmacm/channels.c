@@ -60,6 +60,32 @@ SOLO_CASE(a_wait_can_be_interrupted_and_cancelled)
     CHECK(result == PTHREAD_CANCELED);
 }
 
+static atomic_bool has_read, is_closing, has_failed;
+
+/* Is still busy with one event when the channel is closed, and then asks for the next. */
+static void *read_slowly(void *unused)
+{
+    next_event(ADDR_RESOLVED, 0);
+    has_read = true;
+    AWAIT(is_closing);
+    for (double start = now(); now() - start < 0.001;)
+        continue;
+    wait_for_an_event(unused);
+    has_failed = true;
+    return unused;
+}
+
+SOLO_CASE(a_reader_outlives_its_channel)
+{
+    with_an_event();
+    CHECK(!pthread_create(&(pthread_t){0}, NULL, read_slowly, NULL));
+    AWAIT(has_read);
+    is_closing = true;
+    CHECK(!close(channel()->fd));
+    linger();
+    CHECK(!has_failed);
+}
+
 SOLO_CASE(closing_a_channel_ends_what_is_on_it)
 {
     struct rdma_event_channel *other = rdma_create_event_channel();
