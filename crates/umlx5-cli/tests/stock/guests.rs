@@ -80,8 +80,8 @@ fn debug(name: &str, commands: &[&str]) -> Result<String> {
 
 #[test]
 fn breakpoints_on_patched_functions_hide_no_unmap() -> Result<()> {
-    let printing =
-        ["munmap", "mmap", "mremap"].map(|name| format!(r#"dprintf {name},"in {name}\n""#));
+    let printing = ["munmap", "mmap", "mremap"]
+        .map(|name| format!(r#"dprintf {name},"in {name} on thread %d\n",$_thread"#));
     let printing = printing.each_ref().map(String::as_str);
     // Set before the functions are patched, and then after.
     let late = ["break case_memory_is_taken_in_three_ways", "run"];
@@ -89,8 +89,9 @@ fn breakpoints_on_patched_functions_hide_no_unmap() -> Result<()> {
         [[&printing[..], &["run"]].concat(), [&late[..], &printing, &["continue"]].concat()]
     {
         let log = debug("memory_is_taken_in_three_ways", &commands)?;
-        let after_mremap = log.split_once("in mremap\n").unwrap_or_default().1;
-        ensure!(after_mremap.starts_with("in munmap\nin mmap\n"), "{log}");
+        // The card's threads map memory too, at any time.
+        let calls = Vec::from_iter(log.lines().filter_map(|it| it.strip_suffix(" on thread 1")));
+        ensure!(calls.windows(3).any(|it| it == ["in mremap", "in munmap", "in mmap"]), "{log}");
     }
     Ok(())
 }
