@@ -12,10 +12,21 @@ use rustix::io::Errno;
 use crate::interpose::{Registers, fail, hook, preserving_errno};
 use crate::memory::{int, next_syscall};
 
+const PTHREAD_CANCEL_DISABLE: c_int = 1;
+
+unsafe extern "C" {
+    safe fn pthread_setcancelstate(state: c_int, before: &mut c_int) -> c_int;
+}
+
 /// Announces that `fd` is about to close. Returns false if it must not.
 #[inline(never)]
 extern "C" fn closing(fd: RawFd) -> bool {
-    preserving_errno(|| umlx5_uverbs::closing(fd))
+    // Tearing down sleeps and joins threads, and a cancellation must not unwind through that.
+    let mut state = 0;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut state);
+    let may_close = preserving_errno(|| umlx5_uverbs::closing(fd));
+    pthread_setcancelstate(state, &mut 0);
+    may_close
 }
 
 fn close_one(fd: RawFd, close: impl FnOnce() -> c_int) -> c_int {

@@ -51,6 +51,7 @@ cases! {
     a_channel_is_readable_while_an_event_waits
     a_wait_can_be_interrupted_and_cancelled
     a_reader_outlives_its_channel
+    a_cancelled_thread_may_close_a_channel
     closing_a_channel_ends_what_is_on_it
     ports_are_shared_as_in_linux
     older_and_malformed_commands

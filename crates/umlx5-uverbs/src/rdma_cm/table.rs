@@ -26,7 +26,7 @@ use crate::abi::rdma_cma::event;
 use crate::context::word;
 use crate::process;
 
-/// How long the closing of a channel waits for its reader to go back to sleep.
+/// How long after asking for an event a thread is given to go back to sleep.
 const SETTLING: Duration = Duration::from_millis(100);
 const SETTLING_NAP: Duration = Duration::from_micros(100);
 
@@ -53,10 +53,13 @@ impl Connections {
     /// down takes so long that the thread is asleep by then, and does not notice.
     fn let_reader_settle(&self, fd: RawFd) {
         let reader = self.table().channels.get(&fd).and_then(|channel| channel.reader);
-        let Some(reader) = reader.filter(|&reader| reader != thread_id()) else { return };
-        let start = Instant::now();
-        while !is_at_rest(std::process::id(), reader) && start.elapsed() < SETTLING {
+        let Some((reader, asked)) = reader.filter(|reader| reader.0 != thread_id()) else { return };
+        // One look could find it asleep on a lock.
+        let mut looks_at_rest = 0;
+        while looks_at_rest < 2 && asked.elapsed() < SETTLING {
             std::thread::sleep(SETTLING_NAP);
+            let is_asleep = is_at_rest(std::process::id(), reader);
+            looks_at_rest = if is_asleep { looks_at_rest + 1 } else { 0 };
         }
     }
 }
@@ -74,8 +77,8 @@ pub(super) struct Table {
 #[derive(Default)]
 struct Channel {
     events: VecDeque<Queued>,
-    /// The thread that last asked for one.
-    reader: Option<u32>,
+    /// The thread that last asked for one, and when.
+    reader: Option<(u32, Instant)>,
 }
 
 /// An event that the program has yet to get.
@@ -192,7 +195,7 @@ impl Table {
     pub(super) fn take_event(&mut self, call: &Call<'_>) -> Outcome<bool> {
         let response = call.response(call.input()?, offset_of!(Event, _reserved))?;
         let channel = self.channels.get_mut(&call.fd).ok_or(Errno::BADF)?;
-        channel.reader = Some(thread_id());
+        channel.reader = Some((thread_id(), Instant::now()));
         let Some(queued) = channel.events.pop_front() else { return Ok(false) };
         // A thread that waited for this event has used up the descriptor's count.
         signal(call.fd, !channel.events.is_empty());
