@@ -5,9 +5,10 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek};
-use std::net::{Ipv4Addr, TcpListener};
+use std::ops::Range;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
@@ -21,6 +22,8 @@ use crate::confine;
 /// Only a hang should ever reach this.
 const DEADLINE: Duration = Duration::from_secs(120);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
+/// Below those that the kernel gives out by itself.
+const PORTS: Range<u16> = 20000..32000;
 
 /// A running command whose output is being kept.
 pub struct Job {
@@ -74,7 +77,10 @@ impl Job {
 
     /// Waits until `condition` holds, the job ends or its time is up. Says whether it holds.
     pub fn wait_until(&self, condition: impl Fn() -> bool) -> bool {
-        while !condition() && !self.has_ended() && self.started.elapsed() < DEADLINE {
+        while !self.has_ended() && self.started.elapsed() < DEADLINE {
+            if condition() {
+                return true;
+            }
             thread::sleep(POLL_INTERVAL);
         }
         condition()
@@ -163,7 +169,7 @@ pub fn run_pair_at(
     mut server: Command,
     mut client: Command,
 ) -> Result<[Outcome; 2]> {
-    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
+    let port = fresh_port()?;
     let server = Job::serve(server.args(["-p", &port.to_string()]), || is_listening(port))?;
 
     finish_pair(server, Job::start(client.args(["-p", &port.to_string(), address]))?)
@@ -177,6 +183,16 @@ pub fn finish_pair(server: Job, client: Job) -> Result<[Outcome; 2]> {
     let [server, client] = [server.kill()?, client.kill()?];
     ensure!(server.status.success() && client.status.success(), "{server}\n{client}");
     Ok([server, client])
+}
+
+/// Binding one to see would lend it to any child that another thread is starting.
+fn fresh_port() -> Result<u16> {
+    static TAKEN: AtomicUsize = AtomicUsize::new(0);
+    // Processes that start together are far apart.
+    let first = std::process::id() as usize * 1009;
+    let next = || (first + TAKEN.fetch_add(1, Ordering::Relaxed)) % PORTS.len();
+    let mut ports = PORTS.filter_map(|_| PORTS.clone().nth(next()));
+    ports.find(|&port| !is_listening(port)).context("every port is taken")
 }
 
 /// Looks without connecting, since these servers accept only once.

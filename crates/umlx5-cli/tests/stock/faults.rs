@@ -1,11 +1,9 @@
 //! `--fault` and `umlx5 fault`.
 
-use std::net::Ipv4Addr;
-use std::sync::atomic::{AtomicU8, Ordering};
-
 use anyhow::{Context, Result, ensure};
 use xtask::job::{self, Outcome};
 
+use crate::roce::fresh_address;
 use crate::run::assert_refused;
 use crate::sandbox::Sandbox;
 use crate::trouble::case;
@@ -50,10 +48,8 @@ fn a_seed_decides_what_is_lost() -> Result<()> {
 
 /// Runs `program` between two loopback addresses, with faults on the client's.
 fn on_the_wire(sandbox: &Sandbox, program: &str, spec: &str) -> Result<[Outcome; 2]> {
-    static HOSTS: AtomicU8 = AtomicU8::new(1);
     let side = |fabric: &str, spec: &str| {
-        let [low, high, ..] = std::process::id().to_le_bytes();
-        let address = Ipv4Addr::new(127, high | 128, low, HOSTS.fetch_add(1, Ordering::Relaxed));
+        let address = fresh_address();
         sandbox.umlx5(&format!("run --fabric {fabric} --roce {address} --fault {spec} {program}"))
     };
     job::run_pair(side("server", "none"), side("client", spec))

@@ -20,7 +20,7 @@ const PORT: u16 = 4791;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// An address on loopback that no other test has.
-fn fresh_address() -> Ipv4Addr {
+pub(crate) fn fresh_address() -> Ipv4Addr {
     static NEXT: AtomicU8 = AtomicU8::new(1);
     let [.., high, low] = std::process::id().to_be_bytes();
     Ipv4Addr::new(127, high | 0x80, low, NEXT.fetch_add(1, Ordering::Relaxed))
@@ -255,10 +255,11 @@ fn the_rust_api_connects_across_the_wire_and_a_stranger_gets_nothing_in() -> Res
     forged.connect(target)?;
     forged.post(0, Op::send(b"stranger"))?;
     ensure!(stranger.3.wait(PATIENCE)?.into_result().is_err());
-    ensure!(server.1.traffic()?.dropped_packets == 2);
 
     connected.post(0, Op::send(b"a friend"))?;
     ensure!(server.3.wait(PATIENCE)?.into_result()?.into_buffer()?[..] == *b"a friend");
+    // Both of the stranger's tries were ahead of that in the socket.
+    ensure!(server.1.traffic()?.dropped_packets == 2);
     Ok(())
 }
 

@@ -52,7 +52,7 @@ static _Noreturn void stay_busy(struct endpoint *e, struct region *region)
 
 static void stream_until_death(int victim, enum ibv_wr_opcode op)
 {
-    struct endpoint *e = connected(IMPATIENT);
+    struct endpoint *e = parent ? connected(IMPATIENT) : connected();
     struct region region = shared(new_region(LENGTH));
     if (!parent)
         stay_busy(e, &region);
