@@ -90,8 +90,9 @@ fn breakpoints_on_patched_functions_hide_no_unmap() -> Result<()> {
     {
         let log = debug("memory_is_taken_in_three_ways", &commands)?;
         // The card's threads map memory too, at any time.
-        let calls = Vec::from_iter(log.lines().filter_map(|it| it.strip_suffix(" on thread 1")));
-        ensure!(calls.windows(3).any(|it| it == ["in mremap", "in munmap", "in mmap"]), "{log}");
+        let calls = log.lines().filter_map(|it| it.strip_suffix(" on thread 1"));
+        let from_mremap = calls.skip_while(|&it| it != "in mremap").take(3);
+        ensure!(from_mremap.eq(["in mremap", "in munmap", "in mmap"]), "{log}");
     }
     Ok(())
 }

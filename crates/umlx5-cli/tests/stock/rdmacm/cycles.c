@@ -4,7 +4,7 @@
 #include <dirent.h>
 #include <stdio.h>
 
-#define MAX_ROUNDS 24
+#define MAX_ROUNDS 12
 #define BURST 12
 
 static struct ibv_cq *cq;
