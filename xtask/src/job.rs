@@ -185,8 +185,9 @@ pub fn finish_pair(server: Job, client: Job) -> Result<[Outcome; 2]> {
     Ok([server, client])
 }
 
-/// Binding one to see would lend it to any child that another thread is starting.
-fn fresh_port() -> Result<u16> {
+/// A TCP port on which nothing listens. Binding one to see would lend it to any child that another
+/// thread is starting.
+pub fn fresh_port() -> Result<u16> {
     static TAKEN: AtomicUsize = AtomicUsize::new(0);
     // Processes that start together are far apart.
     let first = std::process::id() as usize * 1009;

@@ -5,7 +5,6 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
-use std::net::{Ipv4Addr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -175,7 +174,7 @@ impl Bench<'_> {
     }
 
     fn iscsi(&self) -> Result<f64> {
-        let portal = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
+        let portal = format!("127.0.0.1:{}", job::fresh_port()?);
         let tool = |name: &str, words: &str| {
             let mut command = Command::new(Path::new("/usr/sbin").join(name));
             command.env("TGT_IPC_SOCKET", self.path("tgt")).args(words.split(' '));
